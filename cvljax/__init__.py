@@ -1,0 +1,27 @@
+"""Sparse marginalization and counterfactual learning in JAX.
+
+Importing this package loads the core only: pure functions over arrays. The layers, the
+trainer and the tasks are in `cvljax.nn`, `cvljax.train` and `cvljax.tasks`.
+"""
+
+from cvljax import counterfactual, structures
+from cvljax._mixture import Mixture, Status
+from cvljax.latent import entropy, expectation, log_expectation, map_support
+from cvljax.simplex import entmax, entmax_loss, sparsemax, sparsemax_loss
+from cvljax.solvers import k_sparsemax
+
+__all__ = [
+    "Mixture",
+    "Status",
+    "counterfactual",
+    "entmax",
+    "entmax_loss",
+    "entropy",
+    "expectation",
+    "k_sparsemax",
+    "log_expectation",
+    "map_support",
+    "sparsemax",
+    "sparsemax_loss",
+    "structures",
+]

@@ -1,0 +1,92 @@
+"""Argument checks and type conventions that the whole core shares."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
+
+
+def is_float(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def as_float(x: ArrayLike, name: str) -> Array:
+    """`x` as a floating-point array; integers take JAX's default float type."""
+    x = jnp.asarray(x)
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise ValueError(f"{name} must be real, not {x.dtype}.")
+    return x if is_float(x) else x.astype(float)
+
+
+def working_type(dtype: DTypeLike) -> np.dtype[Any]:
+    """The type to compute in: float32 for half precision, otherwise `dtype` itself."""
+    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+
+
+def widen(x: Array) -> Array:
+    return x.astype(working_type(x.dtype))
+
+
+def expand_like(x: Array, target: Array) -> Array:
+    """Append axes to `x` so that it lines up with the leading axes of `target`."""
+    return x.reshape(x.shape + (1,) * (target.ndim - x.ndim))
+
+
+def broadcast(x: ArrayLike, shape: tuple[int, ...], name: str) -> Array:
+    x = jnp.asarray(x)
+    try:
+        return jnp.broadcast_to(x, shape)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"{name} has shape {x.shape}, which does not broadcast to {shape}."
+        ) from None
+
+
+def as_mask(mask: ArrayLike, shape: tuple[int, ...], name: str) -> Array:
+    mask = broadcast(mask, shape, name)
+    # An additive mask of 0 and -inf would be read the wrong way round.
+    if is_float(mask):
+        raise ValueError(f"{name} must be boolean, not {mask.dtype}.")
+    return mask.astype(bool)
+
+
+def check_count(value: object, name: str, minimum: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise ValueError(
+            f"{name} must be a Python integer of at least {minimum} (static under jit), "
+            f"not {value!r}."
+        )
+
+
+def check_range(value: ArrayLike, name: str, low: float, high: float = np.inf) -> None:
+    """Require `low <= value < high`, unless the value is traced and so unknown."""
+    if isinstance(value, jax.core.Tracer):
+        return
+    known = np.asarray(value, np.float64)
+    if not np.all((known >= low) & (known < high)):
+        raise ValueError(f"{name} must be in [{low:g}, {high:g}), not {value}.")
+
+
+def batch_size(tree: Any, name: str, expected: int | None = None) -> int:
+    """The length of the leading axis, which every leaf of `tree` must share."""
+    for path, leaf in jax.tree_util.tree_leaves_with_path(tree):
+        shape = jnp.shape(leaf)
+        if expected is None and shape:
+            expected = shape[0]
+        if not shape or shape[0] != expected:
+            wanted = "" if expected is None else f" of length {expected}"
+            raise ValueError(
+                f"{name}{jax.tree_util.keystr(path)} has shape {shape}, "
+                f"but needs a leading batch axis{wanted}."
+            )
+    if not expected:
+        raise ValueError(f"{name} must hold at least one example.")
+    return expected
+
+
+def take_rows(tree: Any, index: Array) -> Any:
+    return jax.tree.map(lambda x: x[index], tree)

@@ -1,0 +1,75 @@
+"""Closures and `shard_map`'s varying axes: all that depends on the version of JAX."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+Axes = frozenset[Hashable]
+
+
+def varying_axes(tree: Any) -> Axes:
+    """The mesh axes along which some leaf differs between devices; none outside `shard_map`."""
+    axes: set[Hashable] = set()
+    for leaf in jax.tree.leaves(tree):
+        aval: Any = jax.typeof(leaf)
+        axes |= aval.mat.varying if hasattr(aval, "mat") else aval.vma
+    return frozenset(axes)
+
+
+def ordered(axes: Axes) -> tuple[Hashable, ...]:
+    # Every host must name a collective's axes in the same order.
+    return tuple(sorted(axes, key=str))
+
+
+def vary(tree: Any, axes: Axes) -> Any:
+    """Mark every leaf as varying along `axes`. Its gradient is then summed over them."""
+
+    def cast(x: Array) -> Any:
+        missing = ordered(axes - varying_axes(x))
+        if not missing:
+            return x
+        if hasattr(lax, "pcast"):
+            return lax.pcast(x, missing, to="varying")
+        return getattr(lax, "pvary")(x, missing)  # noqa: B009 (gone from newer JAX)
+
+    return jax.tree.map(cast, tree)
+
+
+class Hoisted(NamedTuple):
+    """A function whose closure has become an argument: `call(consts, args)`."""
+
+    call: Callable[[list[Any], Any], Any]
+    consts: list[Any]
+    out_shape: Any
+    axes: Axes
+    """The axes along which `args` must vary, and the result does."""
+
+
+def hoist(fn: Callable[[Any], Any], args: Any, axes: Axes = frozenset()) -> Hoisted:
+    """Trace `fn(args)` and expose everything that it closes over.
+
+    `jax.closure_convert` will not do: it leaves integer and key tracers in the closure, and
+    its cache returns the stale weights of a module that was updated in place.
+    """
+    axes |= varying_axes(args)
+    traced, out_shape = jax.make_jaxpr(lambda a: fn(a), return_shape=True)(vary(args, axes))
+    consts = list(traced.consts)
+    if not varying_axes(consts) <= axes:
+        return hoist(fn, args, axes | varying_axes(consts))
+    jaxpr, out_tree = traced.jaxpr, jax.tree.structure(out_shape)
+
+    def call(consts: list[Any], args: Any) -> Any:
+        flat = jaxpr_as_fun(ClosedJaxpr(jaxpr, consts))(*jax.tree.leaves(vary(args, axes)))
+        return vary(jax.tree.unflatten(out_tree, flat), axes)
+
+    return Hoisted(call, consts, out_shape, axes)
+
+
+def borrow_if_absent(tree: Any, present: Array, axis_name: Hashable) -> Any:
+    """`tree` on devices where `present` holds, and such a device's copy on the others."""
+    donor = jnp.argmax(lax.all_gather(present, axis_name))
+    return jax.tree.map(lambda x: jnp.where(present, x, lax.all_gather(x, axis_name)[donor]), tree)

@@ -1,0 +1,31 @@
+"""Counterfactual training: find the smallest change that alters the answer, and learn from it.
+
+Equation numbers refer to Abbasnejad et al. (2020), Counterfactual Vision and Language
+Learning, CVPR.
+"""
+
+from cvljax.counterfactual._intervene import intervene
+from cvljax.counterfactual._loss import Info, State, init_state, make_loss
+from cvljax.counterfactual._objectives import ERM, Counterfactual, Mixup, Posterior
+from cvljax.counterfactual._posterior import BetaPosterior
+from cvljax.counterfactual._problem import Prediction
+from cvljax.counterfactual._risk import importance_weight, risk
+from cvljax.counterfactual._search import SearchResult, search
+
+__all__ = [
+    "ERM",
+    "BetaPosterior",
+    "Counterfactual",
+    "Info",
+    "Mixup",
+    "Posterior",
+    "Prediction",
+    "SearchResult",
+    "State",
+    "importance_weight",
+    "init_state",
+    "intervene",
+    "make_loss",
+    "risk",
+    "search",
+]

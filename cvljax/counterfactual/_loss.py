@@ -1,0 +1,140 @@
+"""From a user's model to a pure counterfactual loss."""
+
+import dataclasses
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Float, Int
+
+from cvljax._arrays import as_mask, batch_size
+from cvljax.counterfactual._objectives import OBJECTIVES, Objective
+from cvljax.counterfactual._partners import GlobalBatch
+from cvljax.counterfactual._posterior import BetaPosterior
+from cvljax.counterfactual._problem import Prediction, Problem, Scored, complete
+from cvljax.counterfactual._risk import risk
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class State:
+    """What the loss carries from step to step. Checkpoint it with the parameters."""
+
+    step: Int[Array, ""]
+    posterior: BetaPosterior
+
+
+class Info(NamedTuple):
+    """One step's diagnostics, for this device's examples."""
+
+    losses: Float[Array, "batch"]
+    """Each example's weighted loss, zero for padding. The loss is their mean."""
+    weights: Float[Array, "batch"]
+    """Eq. 4's weights; ones on an ordinary step."""
+    u: dict[str, Float[Array, "batch"]]
+    """The interventions; ones on an ordinary step."""
+    correct: Array
+    """The predictions on the factual inputs that the posterior counted."""
+    aux: Any
+    """`Prediction.aux` on the factual inputs."""
+
+
+class Loss(Protocol):
+    def __call__(
+        self, params: Any, state: State, key: Array, batch: Any, *, where: ArrayLike | None = None
+    ) -> tuple[Array, tuple[State, Info]]: ...
+
+
+def init_state(posterior: BetaPosterior | None = None) -> State:
+    """The state before the first step; pass a `BetaPosterior` for another prior or window."""
+    return State(jnp.zeros((), jnp.int32), BetaPosterior() if posterior is None else posterior)
+
+
+def make_loss(
+    encode: Callable[[Any, Any], Mapping[str, Any]],
+    log_prob: Callable[[Any, dict[str, Any], Any], Prediction | Array],
+    objective: Objective | str = "counterfactual",
+    *,
+    modalities: Sequence[str] | None = None,
+    mask: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
+    axis_name: Hashable | None = None,
+) -> Loss:
+    """Turn a model, cut where its inputs are to be mixed, into a pure training loss.
+
+    The result is `(params, state, key, batch, *, where=None) -> (loss, (state, info))`, ready
+    for `jax.value_and_grad(..., has_aux=True)`. It draws partners from the batch, updates the
+    posterior and alternates with ordinary steps. The encoder runs once per call. Every leaf
+    of `batch` has a leading batch axis, and `where` is false for rows that are padding.
+
+    Args:
+        encode: `(params, batch) -> {modality: embeddings}`.
+        log_prob: `(params, inputs, batch) ->` the log-probability `(batch,)` of the batch's
+            answers given `inputs`, or a `Prediction`. It should read only answers from `batch`.
+        objective: `ERM`, `Mixup`, `Posterior` or `Counterfactual`, or its name in lower case
+            for the default settings.
+        modalities: The entries to intervene on; all by default. The rest pass through.
+        mask: `inputs -> {modality: real positions}`, for padded sequences or regions. It
+            becomes `intervene`'s `partner_mask`.
+        axis_name: The device axis under `pmap` or `shard_map`. Give every device the same
+            key. Partners then come from the global batch and the loss is the global mean, so
+            the number of devices changes nothing but rounding.
+
+    Examples:
+        >>> def encode(w, batch):
+        ...     return {"image": batch["x"]}
+        >>> def log_prob(w, inputs, batch):
+        ...     return jax.nn.log_sigmoid(batch["y"] * (inputs["image"] @ w))
+        >>> loss = jax.grad(make_loss(encode, log_prob), has_aux=True)
+        >>> batch = {"x": jnp.eye(2), "y": jnp.array([1.0, -1.0])}
+        >>> grads, (state, info) = loss(jnp.zeros(2), init_state(), jax.random.key(0), batch)
+        >>> grads.tolist()
+        [-0.25, 0.25]
+    """
+    chosen = OBJECTIVES.get(objective) if isinstance(objective, str) else objective
+    if not isinstance(chosen, Objective):
+        raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
+
+    def loss(
+        params: Any, state: State, key: Array, batch: Any, *, where: ArrayLike | None = None
+    ) -> tuple[Array, tuple[State, Info]]:
+        batch = jax.tree.map(jnp.asarray, batch)
+        size = batch_size(batch, "batch")
+        rows = GlobalBatch(as_mask(True if where is None else where, (size,), "where"), axis_name)
+        if where is not None:
+            batch = rows.overwrite_padding(batch)
+        encoded = encode(params, batch)
+        if not isinstance(encoded, Mapping):
+            raise ValueError("encode must return a dictionary with one entry per modality.")
+        inputs = dict(encoded)
+        names = list(inputs if modalities is None else modalities)
+        if not names or set(names) - set(inputs):
+            raise ValueError(f"modalities must be some of {list(inputs)}, not {modalities!r}.")
+        masks = {} if mask is None else mask(inputs)
+        if set(masks) - set(inputs):
+            raise ValueError(f"mask gives {list(masks)}, but encode gives {list(inputs)}.")
+
+        def model(inputs: dict[str, Any], batch: Any) -> Scored:
+            return complete(log_prob(params, inputs, batch), size)
+
+        scored = model(inputs, batch)
+        posterior = state.posterior.update(scored.correct, where=rows.real, axis_name=axis_name)
+        problem = Problem(
+            model=model,
+            batch=batch,
+            inputs=inputs,
+            factual={name: inputs[name] for name in names},
+            masks={name: masks[name] for name in names if name in masks},
+            scored=scored,
+            rows=rows,
+            posterior=posterior,
+            step=state.step,
+        )
+        losses, weights, u = chosen._terms(problem, key)
+        info = Info(
+            jnp.where(rows.real, losses * weights, 0), weights, u, scored.correct, scored.aux
+        )
+        value = risk(losses, weights, where=rows.real, axis_name=axis_name)
+        return value, (State(state.step + 1, posterior), info)
+
+    return loss

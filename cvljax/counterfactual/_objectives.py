@@ -1,0 +1,147 @@
+"""The training objectives. Each is a small frozen value that turns a `Problem` into `Terms`."""
+
+import dataclasses
+from typing import Any
+
+import jax
+from jax import Array, lax
+
+from cvljax._arrays import check_count, check_range
+from cvljax._tracing import vary, varying_axes
+from cvljax.counterfactual._intervene import intervene
+from cvljax.counterfactual._posterior import BetaPosterior
+from cvljax.counterfactual._problem import Problem, Terms
+from cvljax.counterfactual._risk import importance_weight
+from cvljax.counterfactual._search import search
+
+
+@dataclasses.dataclass(frozen=True)
+class ERM:
+    """Ordinary training: the mean loss on the factual inputs."""
+
+    def _terms(self, problem: Problem, key: Array) -> Terms:
+        return problem.unchanged()
+
+
+@dataclasses.dataclass(frozen=True)
+class Mixup:
+    """Mix all modalities, and the losses of both answers, with one partner and one u.
+
+    Attributes:
+        alpha: u is drawn from Beta(alpha, alpha).
+
+    References:
+        Zhang et al. (2018), mixup: Beyond Empirical Risk Minimization, arXiv:1710.09412.
+    """
+
+    alpha: float = 0.1
+
+    def __post_init__(self) -> None:
+        if not self.alpha > 0:
+            raise ValueError(f"alpha must be positive, not {self.alpha}.")
+
+    def _terms(self, problem: Problem, key: Array) -> Terms:
+        partner_key, u_key = jax.random.split(key)
+        index = problem.rows.draw_partners(partner_key)
+        partner, masks = problem.partners(dict.fromkeys(problem.factual, index))
+        share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.rows.keys(u_key))
+        u = dict.fromkeys(problem.factual, share)
+        mixed = intervene(problem.factual, partner, u, partner_mask=masks)
+        own = problem.score(mixed).loss
+        other = problem.score(mixed, problem.rows.take(problem.batch, index)).loss
+        losses = (share * own + (1 - share) * other).astype(own.dtype)
+        return problem.unchanged()._replace(losses=losses, u=u)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Posterior:
+    """The paper's +P: the risk of Eq. 4, with u drawn from the Beta posterior.
+
+    Attributes:
+        clip: M, the largest importance weight.
+        eps: Eq. 2's threshold.
+        ordinary_steps: The number of ordinary steps before each reweighted one.
+    """
+
+    clip: float = 10.0
+    eps: float = 0.0
+    ordinary_steps: int = 1
+
+    def __post_init__(self) -> None:
+        if not self.clip > 0:
+            raise ValueError(f"clip must be positive, not {self.clip}.")
+        check_range(self.eps, "eps", 0, 1)
+        check_count(self.ordinary_steps, "ordinary_steps", minimum=0)
+
+    def _refine(
+        self, problem: Problem, partner: dict[str, Any], masks: dict[str, Any], u: dict[str, Array]
+    ) -> dict[str, Array]:
+        return u
+
+    def _terms(self, problem: Problem, key: Array) -> Terms:
+        ordinary = problem.unchanged()
+        axes = varying_axes((ordinary, problem.rows.real))
+
+        def intervened() -> tuple[Array, dict[str, Array]]:
+            partner_keys, u_keys = map(problem.keys, jax.random.split(key))
+            index = {name: problem.rows.draw_partners(k) for name, k in partner_keys.items()}
+            partner, masks = problem.partners(index)
+            sample = jax.vmap(problem.posterior.sample)
+            u = {name: sample(problem.rows.keys(k)) for name, k in u_keys.items()}
+            u = self._refine(problem, partner, masks, u)
+            mixed = intervene(problem.factual, partner, u, self.eps, partner_mask=masks)
+            log_p = problem.score(mixed).log_prob
+            weights = importance_weight(problem.scored.log_prob, log_p, self.clip)
+            result = jax.tree.map(lambda x: x.astype(ordinary.weights.dtype), (weights, u))
+            return vary(lax.stop_gradient(result), axes)  # type: ignore[no-any-return]
+
+        weights, u = lax.cond(
+            problem.step % (self.ordinary_steps + 1) == self.ordinary_steps,
+            intervened,
+            lambda: vary((ordinary.weights, ordinary.u), axes),
+        )
+        return Terms(ordinary.losses, weights, u)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Counterfactual(Posterior):
+    """The paper's +C as printed: `Posterior`, with each draw of u improved by `search`.
+
+    It takes `Posterior`'s settings, and `search`'s `lam`, `lr`, `steps` and `unroll`.
+    """
+
+    lam: float = 1.0
+    lr: float = 0.01
+    steps: int = 10
+    unroll: int | bool = 1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_range(self.lam, "lam", 0)
+        check_range(self.lr, "lr", 0)
+        check_count(self.steps, "steps", minimum=0)
+
+    def _refine(
+        self, problem: Problem, partner: dict[str, Any], masks: dict[str, Any], u: dict[str, Array]
+    ) -> dict[str, Array]:
+        return search(
+            lambda inputs: problem.score(inputs).log_prob,
+            problem.factual,
+            partner,
+            u,
+            lam=self.lam,
+            lr=self.lr,
+            steps=self.steps,
+            partner_mask=masks,
+            unroll=self.unroll,
+        ).u
+
+
+Objective = ERM | Mixup | Posterior
+
+OBJECTIVES: dict[str, Objective] = {
+    "erm": ERM(),
+    "mixup": Mixup(),
+    "posterior": Posterior(),
+    "counterfactual": Counterfactual(),
+}

@@ -1,0 +1,58 @@
+"""Random keys and partners that depend on the global batch, not on how devices share it."""
+
+import dataclasses
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cvljax._arrays import expand_like, take_rows
+from cvljax._tracing import borrow_if_absent
+
+
+@dataclasses.dataclass(frozen=True)
+class GlobalBatch:
+    """One device's view of the whole batch."""
+
+    real: Array
+    """This device's rows that are not padding."""
+    axis_name: Hashable | None
+
+    def _gather(self, tree: Any) -> Any:
+        if self.axis_name is None:
+            return tree
+        return jax.tree.map(lambda x: lax.all_gather(x, self.axis_name, tiled=True), tree)
+
+    def _ranks(self) -> tuple[Array, Array]:
+        """The running count of real rows in the global batch, and each local row's rank."""
+        counts = jnp.cumsum(self._gather(self.real))
+        device = 0 if self.axis_name is None else lax.axis_index(self.axis_name)
+        own = counts[device * len(self.real) + jnp.arange(len(self.real))]
+        return counts, jnp.maximum(own - 1, 0)
+
+    def keys(self, key: Array) -> Array:
+        """One key per local row, from its rank among the real rows."""
+        return jax.vmap(jax.random.fold_in, in_axes=(None, 0))(key, self._ranks()[1])
+
+    def draw_partners(self, key: Array) -> Array:
+        """For each local row, the global index of another real row (itself, if it is alone)."""
+        counts, rank = self._ranks()
+        total = jnp.maximum(counts[-1], 1)
+        offset = jax.vmap(lambda k: jax.random.randint(k, (), 1, jnp.maximum(total, 2)))
+        partner_rank = (rank + offset(self.keys(key))) % total
+        return jnp.minimum(jnp.searchsorted(counts, partner_rank + 1), len(counts) - 1)
+
+    def take(self, tree: Any, index: Array) -> Any:
+        """The rows of the global `tree` at `index`."""
+        return take_rows(self._gather(tree), index)
+
+    def overwrite_padding(self, tree: Any) -> Any:
+        """Put a real row in place of padding, whose NaN could reach shared gradients."""
+        row = take_rows(tree, jnp.argmax(self.real))
+        if self.axis_name is not None:
+            row = borrow_if_absent(row, jnp.any(self.real), self.axis_name)
+        return jax.tree.map(
+            lambda x, y: jnp.where(expand_like(self.real, x), x, y[None]), tree, row
+        )

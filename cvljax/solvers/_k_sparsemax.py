@@ -1,0 +1,93 @@
+"""Sparsemax over the k best outcomes."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cvljax._arrays import as_float, check_count, expand_like, widen
+from cvljax._mixture import Mixture, Status
+from cvljax._tracing import vary, varying_axes
+from cvljax.simplex import sparsemax
+from cvljax.structures import Categorical, Structure
+from cvljax.structures._structure import available, unsupported
+
+
+def k_sparsemax(
+    scores: Any,
+    k: int,
+    structure: Structure = Categorical(),  # noqa: B008 (frozen)
+    *,
+    lengths: Any = None,
+) -> Mixture:
+    r"""The closest distribution to the outcomes' scores that has at most k non-zeros.
+
+    $$\arg\min_{p \in \Delta,\ \|p\|_0 \le k} \|p - s\|^2$$
+
+    It equals sparsemax over the k best outcomes, so it caps the cost of an expectation and
+    needs only `structure.top_k`. The result is `exact`, meaning equal to sparsemax over all
+    outcomes, when a candidate gets probability zero or no other outcome exists.
+
+    Args:
+        scores: The structure's scores; `(*batch, K)` for classes.
+        k: The number of slots. It may exceed the number of outcomes.
+        structure: Anything with a `top_k` method.
+        lengths: The real size of each padded example.
+
+    Returns:
+        A `Mixture` with k slots, likeliest first. Gradients flow through its `probs` and
+        `marginals`.
+
+    Examples:
+        >>> mixture = k_sparsemax(jnp.array([0.5, -1.0, 1.0, -2.0]), 3)
+        >>> mixture.probs.tolist(), mixture.outcomes.tolist(), bool(mixture.exact)
+        ([0.75, 0.25, 0.0], [2, 0, -1], True)
+
+    References:
+        Correia et al. (2020), Efficient Marginalization of Discrete and Structured Latent
+        Variables via Sparsity, arXiv:2007.01919.
+    """
+    check_count(k, "k")
+    if "top_k" not in available(structure):
+        unsupported(structure, "top_k")
+    scores = jax.tree.map(
+        lambda x: as_float(x, "scores"), scores, is_leaf=lambda x: isinstance(x, list)
+    )
+    dtype = jnp.result_type(*jax.tree.leaves(scores))
+
+    def candidates(scores: Any) -> tuple[Array, tuple[Array, Array]]:
+        # One more than k shows whether k covers every outcome.
+        outcomes, best = structure.top_k(scores, k + 1, lengths)
+        outcomes = jax.lax.slice_in_dim(outcomes, 0, k, axis=best.ndim - 1)
+        return best[..., :k], (outcomes, best[..., k] == -jnp.inf)
+
+    # Shared scores must vary like the rest, or their marginals would be summed over devices.
+    wide = vary(jax.tree.map(widen, scores), varying_axes((scores, lengths)))
+    best, pull_back, (outcomes, covered) = jax.vjp(candidates, wide, has_aux=True)
+    probs = sparsemax(best)
+    # A score's gradient is its outcome's indicators, so this is the sum of p(z) a(z).
+    (marginals,) = pull_back(probs)
+
+    bad = jnp.any(jnp.isnan(probs), axis=-1)
+    status = jnp.select(
+        [bad, jnp.all(probs == 0, axis=-1), covered | jnp.any(probs == 0, axis=-1)],
+        [Status.BAD_SCORES.value, Status.INFEASIBLE.value, Status.EXACT.value],
+        Status.UNCERTIFIED.value,
+    )
+    probs = probs.astype(dtype)
+    return Mixture(
+        probs=probs,
+        outcomes=jnp.where(expand_like(probs == 0, outcomes), -1, outcomes),
+        marginals=jax.tree.map(lambda m: _spoil(m, bad).astype(dtype), marginals),
+        exact=status == Status.EXACT.value,
+        status=status,
+    )
+
+
+def _spoil(marginals: Array, bad: Array) -> Array:
+    if marginals.shape[: bad.ndim] != bad.shape:
+        raise ValueError(
+            f"Every array in scores needs the batch axes {bad.shape}, not {marginals.shape}."
+        )
+    return jnp.where(expand_like(bad, marginals), jnp.nan, marginals)

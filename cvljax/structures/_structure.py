@@ -1,0 +1,64 @@
+"""What a solver may ask of a structure."""
+
+from typing import Any, NoReturn, Protocol
+
+from jax import Array
+
+_OPERATIONS = ("argmax", "marginals", "log_partition", "top_k", "to_outcome", "to_indicators")
+
+
+class Structure(Protocol):
+    """A set of outcomes, each made of parts and scored by the sum of its parts' scores.
+
+    Implement only what your solver needs: `top_k` is enough for `k_sparsemax`. In a subclass,
+    the other operations raise an error that names those that exist. Keep a structure frozen
+    and hashable, so that it can be a static argument of `jit`.
+
+    `scores` is an array, or a pytree of them, with any leading batch axes; `-inf` forbids a
+    part. `lengths` gives the real size of each padded example.
+    """
+
+    def argmax(self, scores: Any, lengths: Any = None) -> Any:
+        """The best outcome, as 0/1 indicators shaped like `scores`."""
+        unsupported(self, "argmax")
+
+    def marginals(self, scores: Any, lengths: Any = None) -> Any:
+        """The expected indicators under the Gibbs distribution, p(z) ~ exp(score(z))."""
+        unsupported(self, "marginals")
+
+    def log_partition(self, scores: Any, lengths: Any = None) -> Array:
+        """The log of the sum of exp(score(z)) over all outcomes."""
+        unsupported(self, "log_partition")
+
+    def top_k(self, scores: Any, k: int, lengths: Any = None) -> tuple[Array, Array]:
+        """The k best outcomes `(*batch, k, ...)` and their scores `(*batch, k)`, best first.
+
+        The returned scores must be differentiable in `scores`. If fewer than k outcomes
+        exist, the spare slots hold -1 and score `-inf`.
+        """
+        unsupported(self, "top_k")
+
+    def to_outcome(self, indicators: Any) -> Array:
+        """The integer code of the outcome that `indicators` describe."""
+        unsupported(self, "to_outcome")
+
+    def to_indicators(self, outcome: Array, scores: Any) -> Any:
+        """The indicators of `outcome`; `scores` gives only their shapes and type."""
+        unsupported(self, "to_indicators")
+
+
+def available(structure: object) -> list[str]:
+    """The operations that `structure` implements itself."""
+    return [
+        name
+        for name in _OPERATIONS
+        if hasattr(structure, name)
+        and getattr(type(structure), name, None) is not getattr(Structure, name)
+    ]
+
+
+def unsupported(structure: object, operation: str) -> NoReturn:
+    offered = ", ".join(available(structure)) or "no operation"
+    raise ValueError(
+        f"The structure {type(structure).__name__} has no {operation}; it offers {offered}."
+    )
