@@ -1,0 +1,55 @@
+"""The flags of each command. A task's own settings are added to them from its fields."""
+
+import dataclasses
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import tyro
+
+Options = TypeVar("Options")
+Settings = TypeVar("Settings")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Common:
+    data: Path | None = None
+    """A folder with the data set's files, at any depth. Without it, data is generated."""
+    out: Path | None = None
+    """Where results go; a folder under runs/ by default. Repeat a command to resume it."""
+    preset: str = "cpu"
+    """quick (seconds), cpu (minutes on two cores) or paper (the published settings)."""
+    devices: int | None = None
+    """How many devices share each batch; all by default. On a CPU it makes virtual ones."""
+    log_every: int = 50
+    """Steps between the training rows of metrics.jsonl."""
+    checkpoint_every: int | None = None
+    """Steps between checkpoints; by default one per validation."""
+    quiet: bool = False
+    """Show no notes and no progress bars."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Train(Common):
+    seed: int = 0
+    """Fixes the initial weights, the order of the examples and all noise."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Compare(Common):
+    methods: tuple[str, ...] = ()
+    """The methods to run; all of the task's by default."""
+    seeds: int = 3
+    """The number of seeds per method."""
+
+
+def parse(
+    program: str, description: str, options: Options, settings: Settings, arguments: list[str]
+) -> tuple[Options, Settings]:
+    """Override two dataclasses' fields from one flat list of flags."""
+    flat = tyro.conf.arg(name="")
+    annotate: Any = Annotated
+    both: Any = tuple[annotate[type(options), flat], annotate[type(settings), flat]]  # type: ignore[valid-type]
+    parsed: tuple[Options, Settings] = tyro.cli(
+        both, default=(options, settings), args=arguments, prog=program, description=description
+    )
+    return parsed

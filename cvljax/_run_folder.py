@@ -1,0 +1,109 @@
+"""The files of a run, which the trainer writes and the reports read."""
+
+import dataclasses
+import json
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+from cvljax._errors import InputError
+
+FORMAT = 1
+
+
+def write_text(path: Path, text: str) -> None:
+    """Replace `path` in one step, so that a crash leaves the old file or the new one."""
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8", newline="\n") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(file.fileno())
+    partial.replace(path)
+
+
+def _strict(value: Any) -> Any:
+    """JSON has no NaN or infinity; such a figure is written as null."""
+    if isinstance(value, dict):
+        return {key: _strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, value: dict[str, Any]) -> None:
+    write_text(path, json.dumps(value, indent=2) + "\n")
+
+
+def read_json(path: Path, required: tuple[str, ...] = ()) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{path} cannot be read: {error.strerror}.") from None
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(value, dict) or not isinstance(value.get("format"), int):
+        raise InputError(f"{path} was not written by cvljax: it has no format number.")
+    if value["format"] > FORMAT:
+        raise InputError(
+            f"{path} has format {value['format']}, and this cvljax reads up to {FORMAT}. "
+            "Upgrade cvljax."
+        )
+    if missing := [key for key in required if key not in value]:
+        raise InputError(f"{path} is damaged: it lacks {', '.join(missing)}.")
+    return value
+
+
+@dataclasses.dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
+    def _log(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    def has(self, name: str) -> bool:
+        return (self.path / f"{name}.json").is_file()
+
+    def write(self, name: str, value: dict[str, Any]) -> None:
+        value = value if name == "config" else _strict(value)
+        write_json(self.path / f"{name}.json", {"format": FORMAT, **value})
+
+    def config(self) -> dict[str, Any]:
+        if not self.has("config"):
+            raise InputError(f"{self.path} is not a run folder: it has no config.json.")
+        keys = ("task", "class", "method", "seed", "steps", "settings", "data")
+        return read_json(self.path / "config.json", keys)
+
+    def result(self) -> dict[str, Any]:
+        return read_json(self.path / "result.json", ("task", "method", "seed", "steps", "metrics"))
+
+    def forget_result(self) -> None:
+        (self.path / "result.json").unlink(missing_ok=True)
+
+    def info(self) -> dict[str, Any]:
+        return dict(read_json(self.path / "data.json", ("info",))["info"])
+
+    def log(self, row: dict[str, Any]) -> None:
+        with self._log.open("a", encoding="utf-8", newline="\n") as file:
+            file.write(json.dumps(_strict(row)) + "\n")
+
+    def rows(self, limit: int | None = None) -> list[dict[str, Any]]:
+        lines = self._log.read_bytes().splitlines() if self._log.exists() else []
+        rows = []
+        for number, line in enumerate([line for line in lines if line.strip()][:limit], 1):
+            try:
+                rows.append(json.loads(line))
+            except ValueError as error:
+                raise InputError(f"{self._log}, row {number}: not valid JSON: {error}.") from None
+        return rows
+
+    def keep_rows(self, count: int) -> None:
+        """Drop the rows logged after the checkpoint, which the resumed run will log again."""
+        write_text(self._log, "".join(json.dumps(row) + "\n" for row in self.rows(count)))

@@ -1,0 +1,36 @@
+"""Progress bars and notes. They go to standard error, which leaves standard output to results."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from rich import progress
+from rich.console import Console
+from rich.table import Column
+
+# Users' text, such as a file name with brackets, must not be read as markup.
+_console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+
+def say(text: str) -> None:
+    _console.print(text)
+
+
+@contextlib.contextmanager
+def progress_bar(
+    title: str, total: int | None, start: int = 0, *, show: bool = True
+) -> Iterator[Callable[[int, str], None]]:
+    """Yield a function that takes the amount done and a short status."""
+    with progress.Progress(
+        progress.TextColumn("{task.description}", markup=False),
+        progress.BarColumn(bar_width=20),
+        progress.MofNCompleteColumn(),
+        progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        progress.TextColumn(
+            "{task.fields[status]}", markup=False, table_column=Column(no_wrap=True)
+        ),
+        console=_console,
+        disable=not show,
+        refresh_per_second=4,
+    ) as bar:
+        line = bar.add_task(title, total=total, completed=start, status="")
+        yield lambda done, status: bar.update(line, completed=done, status=status)

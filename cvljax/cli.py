@@ -1,0 +1,175 @@
+"""The `cvljax` command."""
+
+import argparse
+import contextlib
+import importlib
+import importlib.metadata
+import inspect
+import json
+import os
+import re
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+
+from cvljax import _flags
+from cvljax._errors import InputError
+from cvljax._run_folder import RunFolder
+from cvljax._terminal import say
+
+if TYPE_CHECKING:
+    from cvljax.train import Task
+
+__all__ = ["main"]
+
+# The trainer and the tasks are imported late: `--help` stays quick, and a user's module may
+# make arrays, after which the number of CPU devices is fixed.
+
+_TASK_HELP = "vqa, semisup-vae, or your own as my_module:MyTask"
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run a command and return its exit status: 2 for bad input, 1 if training diverged."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        if arguments[:1] in (["train"], ["compare"]) and arguments[1:2] and arguments[1][:1] != "-":
+            _run_task(arguments[0], arguments[1], arguments[2:])
+        else:
+            _evaluate(_parser(), arguments)
+    except (InputError, OSError) as error:
+        say(f"cvljax: {error}")
+        return 2
+    except FloatingPointError as error:
+        say(f"cvljax: {error}")
+        return 1
+    except KeyboardInterrupt as stop:
+        say(f"cvljax: {stop}" if stop.args else "cvljax: Stopped.")
+        return 128 + int(getattr(stop, "signal_number", 2))
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        "cvljax", description="Sparse marginalization and counterfactual learning in JAX."
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("cvljax"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, purpose in {
+        "train": "train one method, or resume it",
+        "compare": "train several methods over several seeds",
+    }.items():
+        epilog = f"`cvljax {name} TASK --help` lists the flags, which follow the task."
+        command = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
+        command.add_argument("task", metavar="TASK", help=_TASK_HELP)
+    purpose = "score a run's chosen weights"
+    evaluate = commands.add_parser("evaluate", help=purpose, description=purpose)
+    evaluate.add_argument("run", metavar="RUN", type=Path, help="a run folder")
+    evaluate.add_argument("--data", type=Path, help="other data; by default what the run read")
+    evaluate.add_argument("--images", type=Path, help="vqa: where the images are now")
+    evaluate.add_argument("--weights", type=Path, help="vqa: where the ResNet's weights are now")
+    evaluate.add_argument("--devices", type=int, help="how many devices share each batch")
+    evaluate.add_argument("--json", action="store_true", help="print JSON, shaped like result.json")
+    return parser
+
+
+def _make_devices(count: int | None) -> None:
+    # If JAX has started already, the trainer reports any shortfall.
+    if count is not None and count > 0:
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
+def _find_task(name: str) -> "type[Task]":
+    from cvljax.tasks import TASKS
+    from cvljax.train import Task
+
+    if name in TASKS:
+        return TASKS[name]
+    module, _, attribute = name.partition(":")
+    if not re.fullmatch(r"\w[\w.]*", module) or not attribute:
+        raise InputError(f"There is no task {name!r}. Choose {_TASK_HELP}.")
+    if (here := os.fspath(Path.cwd())) not in sys.path:
+        sys.path.append(here)
+    try:
+        found = getattr(importlib.import_module(module), attribute, None)
+    except ModuleNotFoundError as error:
+        raise InputError(f"The task {name} cannot be imported from {here}: {error}.") from None
+    if not (isinstance(found, type) and issubclass(found, Task)):
+        raise InputError(f"{module} has no subclass of cvljax.train.Task named {attribute}.")
+    if inspect.isabstract(found):
+        raise InputError(f"{name} must define {', '.join(sorted(found.__abstractmethods__))}.")
+    return found
+
+
+def _run_task(command: str, name: str, arguments: list[str]) -> None:
+    # These flags decide what the other flags' defaults are.
+    early = argparse.ArgumentParser(f"cvljax {command}", add_help=False, allow_abbrev=False)
+    early.add_argument("--preset", default="cpu")
+    early.add_argument("--method", default="")
+    early.add_argument("--devices", type=int)
+    known, _ = early.parse_known_args(arguments)
+    _make_devices(known.devices)
+    kind = _find_task(name)
+
+    from cvljax import report, train
+
+    summary = (inspect.getdoc(kind) or "").partition("\n")[0]
+    description = f"{summary}\n\nMethods: {', '.join(kind.methods)}."
+
+    def parse(options: _flags.Options, method: str) -> "tuple[_flags.Options, Task]":
+        task = kind.from_preset(known.preset, method=method)
+        return _flags.parse(f"cvljax {command} {name}", description, options, task, arguments)
+
+    if command == "train":
+        one, task = parse(_flags.Train(), known.method)
+        out = one.out or _default_folder(task, one, f"{task.method}-seed{one.seed}")
+        train.fit(task, out, seed=one.seed, **_shared(one))
+        report.print_summary(report.summarize([out]))
+    else:
+        if known.method:
+            raise InputError("compare takes --methods, not --method.")
+        many, task = parse(_flags.Compare(), "")
+        tasks = [parse(_flags.Compare(), method)[1] for method in many.methods or kind.methods]
+        out = many.out or _default_folder(task, many, "compare")
+        report.print_summary(train.compare(tasks, out, seeds=many.seeds, **_shared(many)))
+    print(f"Report: {out / 'report.html'}")
+
+
+def _shared(options: _flags.Common) -> dict[str, Any]:
+    names = ("data", "devices", "log_every", "checkpoint_every")
+    return {"verbose": not options.quiet, **{name: getattr(options, name) for name in names}}
+
+
+def _default_folder(task: "Task", options: _flags.Common, ending: str) -> Path:
+    source = "generated" if options.data is None else options.data.resolve().name
+    preset = [] if options.preset == "cpu" else [options.preset]
+    return Path("runs") / "-".join([task.name, source, *preset, ending])
+
+
+def _evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    options = parser.parse_args(arguments)
+    if options.command != "evaluate":
+        parser.error(f"the task must come first: cvljax {options.command} TASK [flags]")
+    _make_devices(options.devices)
+    config = RunFolder(options.run).config()
+
+    from cvljax import report, train
+    from cvljax.report._summary import summarize_results
+    from cvljax.tasks import TASKS
+
+    if config["class"].startswith("__main__:"):
+        raise InputError(
+            f"The task of {options.run} was defined in a script or notebook. "
+            "Call cvljax.train.evaluate there."
+        )
+    ours = config["class"].startswith("cvljax.") and config["task"] in TASKS
+    kind = _find_task(config["task"] if ours else config["class"])
+    paths = {name: path for name in ("images", "weights") if (path := getattr(options, name))}
+    result = train.evaluate(kind, options.run, data=options.data, devices=options.devices, **paths)
+    if options.json:
+        print(json.dumps(result, indent=2))
+    else:
+        report.print_summary(summarize_results([result]))

@@ -1,0 +1,1 @@
+"""File readers and generated data. Nothing here is public: tasks reach it through `--data`."""

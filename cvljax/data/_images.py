@@ -1,0 +1,87 @@
+"""Plain images in folders and zips, as grids of regions."""
+
+import collections
+import io
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+
+from cvljax._errors import InputError
+from cvljax._terminal import progress_bar
+from cvljax.data._files import File, only
+from cvljax.data._question import IMAGE_SUFFIX, image_key
+from cvljax.data._regions import Record, Regions, cached_regions
+
+Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
+"""From pixels `(batch, size, size, 3)` to a square grid of features `(batch, cells, width)`."""
+
+_BATCH = 16
+
+
+def is_image(file: File) -> bool:
+    return IMAGE_SUFFIX.search(file.name) is not None
+
+
+def match_images(files: Iterable[File], keys: Iterable[str]) -> dict[str, File]:
+    """The file of each key that has one. An unpacked image wins over one still in a zip."""
+    candidates = collections.defaultdict(list)
+    for file in filter(is_image, files):
+        candidates[image_key(file.name)].append(file)
+    return {
+        key: only([f for f in found if f.member is None] or found, f"the image {key}")
+        for key in sorted(keys)
+        if (found := candidates.get(key))
+    }
+
+
+def decode(file: File, content: bytes, size: int) -> NDArray[np.uint8]:
+    """Upright RGB pixels, scaled to a square so that no object is cropped away."""
+    try:
+        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        if image.mode.startswith("I;16"):  # Converting would clip it to white.
+            image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{file} is not an image, or its header is damaged.") from None
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(f"{file} cannot be decoded: {error}.") from None
+    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+
+
+def _grid_boxes(cells: int) -> NDArray[np.float32]:
+    side = math.isqrt(cells)
+    y, x = np.divmod(np.arange(cells), side)
+    return (np.stack([x, y, x + 1, y + 1], axis=1) / side).astype(np.float32)
+
+
+def read_images(
+    images: dict[str, File], size: int, encoder_name: str, make_encoder: Callable[[], Encoder]
+) -> Regions:
+    """The store of the images' grids. The encoder is made only if the cache lacks them."""
+
+    def records() -> Iterator[Record]:
+        encode, keys = make_encoder(), list(images)
+        with progress_bar("Encoding images", len(keys)) as show:
+            for start in range(0, len(keys), _BATCH):
+                contents = {key: images[key].read() for key in keys[start : start + _BATCH]}
+                pixels = np.stack([decode(images[key], c, size) for key, c in contents.items()])
+                # A full batch every time, so that the encoder compiles once.
+                grids = encode(np.resize(pixels, (_BATCH, *pixels.shape[1:])))
+                for (key, content), grid in zip(contents.items(), grids, strict=False):
+                    yield Record(key, grid, _grid_boxes(len(grid)), encoder_name.encode() + content)
+                show(start + len(contents), "")
+
+    stamps = [f"{key} {file.stamp}" for key, file in images.items()]
+    return cached_regions([encoder_name, str(size), *stamps], records)
+
+
+def to_patches(pixels: NDArray[np.uint8], patch: int) -> NDArray[np.uint8]:
+    """An `Encoder` that only cuts the image up, for a model that learns from pixels."""
+    batch, side = len(pixels), pixels.shape[1] // patch
+    blocks = pixels.reshape(batch, side, patch, side, patch, 3).swapaxes(2, 3)
+    return blocks.reshape(batch, side * side, patch * patch * 3)

@@ -1,0 +1,7 @@
+"""Tables and HTML reports of finished runs."""
+
+from cvljax.report._page import write_report
+from cvljax.report._summary import summarize
+from cvljax.report._text import print_summary
+
+__all__ = ["print_summary", "summarize", "write_report"]

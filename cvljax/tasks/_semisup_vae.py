@@ -1,0 +1,202 @@
+"""The semi-supervised VAE of Correia et al. (2020)."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array, lax
+from numpy.typing import NDArray
+
+import cvljax
+from cvljax._errors import InputError
+from cvljax.data._digits import generate_digits
+from cvljax.data._idx import Images, read_mnist
+from cvljax.nn import SemiSupervisedVAE
+from cvljax.train import Data, Output, Step, Task
+from cvljax.train._task import require_positive, require_range
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pairs:
+    """Each unlabelled image with a labelled one, so that a batch holds as many of each."""
+
+    unlabelled: NDArray[np.uint8]
+    labelled: Images
+
+    def __len__(self) -> int:
+        return max(len(self.unlabelled), len(self.labelled.labels))
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
+        pixels, labels = (x[rows % len(x)] for x in self.labelled)
+        unlabelled = self.unlabelled[rows % len(self.unlabelled)]
+        return {"image": pixels, "label": labels, "unlabelled": unlabelled}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SemisupVAE(Task):
+    """A VAE on MNIST that learns the digit from few labels, summing over it where it has none."""
+
+    name: ClassVar[str] = "semisup-vae"
+    methods: ClassVar[tuple[str, ...]] = ("sparsemax", "dense")
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "quick": {"steps": 60, "warm_steps": 20, "eval_every": 20, "hidden": 32, "examples": 600},
+        # 100 epochs of the 5,000 labelled images, then 200 of the 45,000 others.
+        "paper": {"steps": 7900 + 140_800, "warm_steps": 7900, "eval_every": 704},
+        "paper/dense": {"learning_rate": 1e-3},
+    }
+
+    steps: int = 20_000
+    """The number of updates, the warm start included."""
+    batch_size: int = 64
+    """Labelled images per update, and as many unlabelled ones."""
+    learning_rate: float = 5e-4
+    """Adam's rate after the warm start."""
+    eval_every: int = 1000
+    """Steps between validations. The lowest loss chooses the weights that are reported."""
+    warm_steps: int = 3000
+    """The first updates, which use the labelled images alone."""
+    warm_learning_rate: float = 1e-3
+    """Adam's rate in the warm start."""
+    weight_decay: float = 1e-5
+    """The L2 penalty."""
+    labelled: float = 0.1
+    """The share of the training images that keep their label."""
+    hidden: int = 128
+    """The width of the encoder and the decoder; the classifier's is twice that."""
+    style: int = 8
+    """The width of the Gaussian latent variable."""
+    examples: int = 12_000
+    """How many digits to generate when there is no data folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "warm_learning_rate", "labelled", "hidden", "style", "examples")
+        require_range(self, 0, math.inf, "warm_steps", "weight_decay")
+        require_range(self, 0, 1, "labelled")
+
+    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        if path is None:
+            train, test = (
+                generate_digits(self.examples, 0),
+                generate_digits(-(-self.examples // 6), 1),
+            )
+        else:
+            train, test = read_mnist(path).values()
+        train, test = (Images(x.reshape(len(x), -1), y) for x, y in (train, test))
+        pixels = train.pixels.shape[1]
+        if info is not None and info["pixels"] != pixels:
+            raise InputError(
+                f"{path} has {pixels} pixels per image, but the run had {info['pixels']}."
+            )
+        # One fixed split for every seed and method: on MNIST 10,000, 5,000 and 45,000 images.
+        order = np.random.default_rng(0).permutation(len(train.labels))
+        held = len(order) // 6
+        val, labelled, rest = np.split(
+            order, [held, held + round(self.labelled * (len(order) - held))]
+        )
+        if not (len(val) and len(labelled) and len(rest)):
+            raise InputError(
+                f"{len(order)} training images, with a share of {self.labelled} labelled, are too "
+                "few to make validation, labelled and unlabelled sets."
+            )
+        notes = [f"{len(labelled):,} training images are labelled and {len(rest):,} are not."]
+        if self.steps <= self.warm_steps:
+            notes.append(f"The run ends within the warm start of {self.warm_steps} steps.")
+        return Data(
+            {
+                "train": _Pairs(train.pixels[rest], Images(*(x[labelled] for x in train))),
+                "val": {"image": train.pixels[val], "label": train.labels[val]},
+                "test": {"image": test.pixels, "label": test.labels},
+            },
+            {"pixels": pixels},
+            hashlib.sha256(train.pixels.tobytes() + train.labels.tobytes()).hexdigest(),
+            notes,
+        )
+
+    def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> SemiSupervisedVAE:
+        return SemiSupervisedVAE(info["pixels"], style=self.style, hidden=self.hidden, rngs=rngs)
+
+    def optimizer(self) -> optax.GradientTransformation:
+        rates = [optax.constant_schedule(r) for r in (self.warm_learning_rate, self.learning_rate)]
+        return optax.chain(
+            optax.add_decayed_weights(self.weight_decay),
+            # Moments from the warm start are far too small for the unlabelled term's gradients.
+            _restart_at(self.warm_steps, optax.scale_by_adam()),
+            optax.scale_by_learning_rate(optax.join_schedules(rates, [self.warm_steps])),
+        )
+
+    def loss(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
+        x, noise = self._draw(batch["image"], step.keys, 0)
+        supervised, accuracy = self._labelled(model, x, noise, batch["label"])
+
+        def unlabelled() -> tuple[Array, Array]:
+            return self._unlabelled(model, *self._draw(batch["unlabelled"], step.keys, 1))
+
+        warm, zeros = step.number < self.warm_steps, jnp.zeros_like(supervised)
+        bound, calls = lax.cond(warm, lambda: (zeros, zeros), unlabelled)
+        metrics = {"accuracy": accuracy, "decoder_calls": (calls, ~warm)}
+        return Output(supervised + (1 / self.labelled - 1) * bound, metrics)
+
+    def evaluate(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
+        """The training objective, with each image as both the labelled and the unlabelled one."""
+        x, noise = self._draw(batch["image"], step.keys, 0)
+        supervised, accuracy = self._labelled(model, x, noise, batch["label"])
+        bound, calls = self._unlabelled(model, x, noise)
+        metrics = {"accuracy": accuracy, "decoder_calls": calls, "negative_elbo": bound}
+        return Output(supervised + (1 / self.labelled - 1) * bound, metrics)
+
+    def _draw(self, images: Array, keys: Array, stream: int) -> tuple[Array, Array]:
+        """Freshly binarised pixels, and the noise of the style."""
+
+        def draw(image: Array, key: Array) -> tuple[Array, Array]:
+            pixels, style = jax.random.split(jax.random.fold_in(key, stream))
+            binary = jax.random.bernoulli(pixels, image / 255).astype(jnp.float32)
+            return binary, jax.random.normal(style, (self.style,), jnp.float32)
+
+        return jax.vmap(draw)(images, keys)
+
+    def _labelled(
+        self, model: SemiSupervisedVAE, x: Array, noise: Array, labels: Array
+    ) -> tuple[Array, Array]:
+        scores = model.classifier(x)
+        if self.method == "sparsemax":
+            mistake = cvljax.sparsemax_loss(scores, labels)
+        else:
+            mistake = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+        accuracy = 100.0 * (jnp.argmax(scores, -1) == labels)
+        return model.negative_elbo(x, labels, noise) + mistake, accuracy
+
+    def _unlabelled(self, model: SemiSupervisedVAE, x: Array, noise: Array) -> tuple[Array, Array]:
+        """The negative ELBO under a uniform prior over the digit, and the decoder's calls."""
+        scores = model.classifier(x)
+        if self.method == "sparsemax":
+            probs, chunk = cvljax.sparsemax(scores), len(x)
+        else:
+            # The floor keeps a class whose probability underflows in the dense sum.
+            probs, chunk = jnp.maximum(jax.nn.softmax(scores), 1e-20), scores.size
+        expected = cvljax.expectation(
+            lambda row, z: model.negative_elbo(row[0], z, row[1]),
+            probs,
+            (x, noise),
+            chunk_size=chunk,
+        )
+        bound = expected - cvljax.entropy(probs) + math.log(model.classes)
+        return bound, jnp.sum(probs != 0, axis=-1, dtype=bound.dtype)
+
+
+def _restart_at(step: int, inner: optax.GradientTransformation) -> optax.GradientTransformation:
+    def update(grads: Any, state: Any, params: Any = None) -> tuple[Any, Any]:
+        count, old = state
+        kept = optax.tree.where(count == step, inner.init(grads), old)
+        updates, new = inner.update(grads, kept, params)
+        return updates, (count + 1, new)
+
+    return optax.GradientTransformation(lambda p: (jnp.zeros((), jnp.int32), inner.init(p)), update)

@@ -1,0 +1,201 @@
+"""The vqa task's examples: questions joined to the regions of their images."""
+
+import dataclasses
+import functools
+import hashlib
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+from flax import nnx
+from numpy.typing import NDArray
+
+from cvljax._errors import InputError
+from cvljax.data._bottom_up import is_bottom_up, read_bottom_up
+from cvljax.data._files import File, find_files
+from cvljax.data._images import Encoder, match_images, read_images, to_patches
+from cvljax.data._question import Question
+from cvljax.data._question_splits import Splits, read_splits
+from cvljax.data._regions import Regions
+from cvljax.data._scenes import generate_scenes
+from cvljax.data._vocabulary import encode, list_answers, list_words, tokenize
+from cvljax.nn._layers import PatchEncoder
+from cvljax.nn._resnet import PRETRAINED, ResNet18
+from cvljax.train import Data, Task
+from cvljax.train._task import require_positive, require_range
+
+_CELL = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class _Examples:
+    columns: dict[str, NDArray[Any]]
+    images: NDArray[np.int64]
+    regions: Regions
+    slots: int
+
+    def __len__(self) -> int:
+        return len(self.images)
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
+        features, mask = self.regions.gather(self.images[rows], self.slots)
+        text = {name: column[rows] for name, column in self.columns.items()}
+        return {**text, "regions": features, "region_mask": mask}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VQAData(Task):
+    """The settings of the data, and `load`."""
+
+    images: Path | None = None
+    """A folder or zip with the images or the bottom-up TSV, if they are not under --data."""
+    encoder: Literal["resnet18", "scratch"] = "resnet18"
+    """How plain images become regions: a pretrained ResNet-18, or a small trained encoder."""
+    weights: Path | None = None
+    """A local model.safetensors for the ResNet-18, in place of the download."""
+    image_size: int = 160
+    """The side that plain images are scaled to. Each 32 pixels give one row of regions."""
+    blind: bool = False
+    """Give the same network one constant region in place of the image."""
+    held_out: float = 0.1
+    """The share of the training images for a val or test split that the files lack."""
+    regroup: bool = False
+    """Pool the given splits and make new ones that share no image."""
+    max_words: int = 20
+    """The words of a question that are read. A note counts the questions that are longer."""
+    min_word_count: int = 2
+    """Rarer training words become the unknown word."""
+    min_answer_count: int = 2
+    """Rarer training answers cannot be predicted, and count as mistakes."""
+    examples: int = 8000
+    """How many training questions to generate when there is no data folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts = ("max_words", "min_word_count", "min_answer_count", "examples")
+        require_positive(self, "image_size", "held_out", *counts)
+        require_range(self, 0, 1, "held_out")
+        if self.image_size % _CELL:
+            raise InputError(f"image_size must be a multiple of {_CELL}, not {self.image_size}.")
+        if self.encoder not in ("resnet18", "scratch"):
+            raise InputError(f"encoder must be resnet18 or scratch, not {self.encoder!r}.")
+
+    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        splits, regions, source, notes = self._read(path, for_training=info is None)
+        images = {
+            name: np.array([regions.index[q.image] for q in questions], np.int64)
+            for name, questions in splits.items()
+        }
+        if info is None:
+            info = self._describe(splits["train"], regions, images["train"], source)
+        elif (info["source"], len(info["mean"])) != (source, regions.width):
+            raise InputError(
+                f"The run was trained on {info['source']} regions of width {len(info['mean'])}, "
+                f"but {path} gives {source} regions of width {regions.width}."
+            )
+
+        lengths = [len(tokenize(q.text)) for questions in splits.values() for q in questions]
+        if cut := sum(length > self.max_words for length in lengths):
+            notes.append(f"{cut:,} questions are cut to {self.max_words} words; see --max-words.")
+        width = min(max(*lengths, 1), self.max_words)
+        digest = hashlib.sha256(regions.fingerprint.encode())
+        examples = {}
+        for name, questions in splits.items():
+            columns = encode(questions, info["words"], info["answers"], width)
+            examples[name] = _Examples(columns, images[name], regions, regions.most)
+            digest.update("\n".join(question.image for question in questions).encode())
+            for column in columns.values():
+                digest.update(column)
+        if path is not None and "test" in examples:
+            # What this costs in accuracy is what the model gains from the images.
+            shuffled = np.random.default_rng(0).permutation(images["test"])
+            examples["test_shuffled"] = dataclasses.replace(examples["test"], images=shuffled)
+        return Data(examples, info, digest.hexdigest(), notes)
+
+    def _describe(
+        self, questions: list[Question], regions: Regions, images: NDArray[np.int64], source: str
+    ) -> dict[str, Any]:
+        """What the model takes from the training split."""
+        answers = list_answers(questions, self.min_answer_count)
+        if not answers:
+            raise InputError(
+                f"No training answer occurs {self.min_answer_count} times. "
+                "Lower --min-answer-count."
+            )
+        mean, variance = regions.moments(np.array(list(dict.fromkeys(images.tolist()))))
+        # The floor keeps a feature that is almost always zero from being blown up.
+        scale = np.sqrt(variance + (0.01 * variance.mean() or 1))
+        words = list_words(questions, self.min_word_count)
+        moments = {"mean": mean.tolist(), "scale": scale.tolist()}
+        return {"source": source, "words": words, "answers": answers, **moments}
+
+    def _read(
+        self, path: Path | None, for_training: bool
+    ) -> tuple[Splits, Regions, str, list[str]]:
+        if path is None:
+            if self.images is not None:
+                raise InputError("--images needs --data, the folder with the questions.")
+            splits, regions = generate_scenes(self.examples)
+            source, notes = "generated", []
+        else:
+            with find_files(path) as files:
+                splits, notes = read_splits(
+                    path,
+                    files,
+                    share=self.held_out,
+                    regroup=self.regroup,
+                    for_training=for_training,
+                )
+                if not self.blind and self.images is None:
+                    regions, source = self._read_regions(path, files, splits)
+            if not self.blind and self.images is not None:
+                with find_files(Path(self.images)) as files:
+                    regions, source = self._read_regions(self.images, files, splits)
+        if self.blind:
+            regions, source = _one_blank_region(splits), "blank"
+        return splits, regions, source, notes
+
+    def _read_regions(self, root: Path, files: list[File], splits: Splits) -> tuple[Regions, str]:
+        asked = {question.image: question for each in splits.values() for question in each}
+        if tables := [file for file in files if is_bottom_up(file)]:
+            regions = read_bottom_up(tables)
+            _require_all(asked, regions.index, ", ".join(map(str, tables)))
+            return regions, "bottom-up"
+        found = match_images(files, asked)
+        if not found:
+            raise InputError(
+                f"{root} has no bottom-up TSV and none of the questions' images, such as "
+                f"{next(iter(asked))}. Say where they are with --images, or pass --blind."
+            )
+        _require_all(asked, found, str(root))
+        if self.encoder == "scratch":
+            patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
+            size = self.image_size // _CELL * PatchEncoder.PATCH
+            return read_images(found, size, "patches", lambda: patches), "scratch"
+        name = PRETRAINED if self.weights is None else File(Path(self.weights)).digest()
+        return read_images(found, self.image_size, name, self._resnet), "resnet18"
+
+    def _resnet(self) -> Encoder:
+        try:
+            model = ResNet18.pretrained(self.weights)
+        except InputError as error:
+            raise InputError(
+                f"{error}\nGive a copy with --weights FILE, or pass --encoder scratch to train a "
+                "small image encoder instead."
+            ) from None
+        run = nnx.jit(lambda model, pixels: model(pixels))
+        return lambda pixels: np.asarray(run(model, pixels)).reshape(len(pixels), -1, 512)
+
+
+def _require_all(asked: dict[str, Question], present: dict[str, Any], place: str) -> None:
+    if missing := [key for key in asked if key not in present]:
+        raise InputError(
+            f"{place} lacks {len(missing):,} of the {len(asked):,} images that have questions. "
+            f"The first is {missing[0]}, for {asked[missing[0]].text!r}."
+        )
+
+
+def _one_blank_region(splits: Splits) -> Regions:
+    index = {question.image: 0 for questions in splits.values() for question in questions}
+    whole = np.array([[0, 0, 1, 1]], np.float32)
+    return Regions(index, np.arange(2), np.zeros((1, 1), np.float32), whole, "blank")

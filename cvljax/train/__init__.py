@@ -1,0 +1,23 @@
+"""One training loop for every task: devices, checkpoints, logs and comparisons."""
+
+from cvljax._errors import InputError
+from cvljax.train._compare import compare
+from cvljax.train._evaluate import evaluate, load_model
+from cvljax.train._fit import fit
+from cvljax.train._loop import Diverged, Interrupted
+from cvljax.train._task import Data, Output, Split, Step, Task
+
+__all__ = [
+    "Data",
+    "Diverged",
+    "InputError",
+    "Interrupted",
+    "Output",
+    "Split",
+    "Step",
+    "Task",
+    "compare",
+    "evaluate",
+    "fit",
+    "load_model",
+]

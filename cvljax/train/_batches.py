@@ -1,0 +1,118 @@
+"""From a task's splits to batches."""
+
+import dataclasses
+import functools
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import grain
+import jax
+import numpy as np
+from numpy.typing import NDArray
+
+from cvljax._arrays import batch_size
+from cvljax._errors import InputError
+from cvljax.train._task import Data, Split, Task
+
+Location = str | os.PathLike[str]
+
+_MAX_STEPS = 2**31
+
+
+@dataclasses.dataclass(frozen=True)
+class _Arrays:
+    columns: Any
+    size: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> Any:
+        return jax.tree.map(lambda column: column[rows], self.columns)
+
+
+@dataclasses.dataclass(frozen=True)
+class Loaded:
+    """A task's `Data`, checked, with one fingerprint for all of it."""
+
+    path: Path | None
+    splits: dict[str, Split]
+    info: dict[str, Any]
+    fingerprint: str
+    notes: list[str]
+
+
+def load(task: Task, location: Location | None, info: dict[str, Any] | None = None) -> Loaded:
+    path = None if location is None else Path(location).expanduser()
+    if path is not None and not path.exists():
+        raise InputError(f"The data folder {path} does not exist.")
+    data = task.load(path, info)
+    if not isinstance(data, Data):
+        raise InputError(f"{task.name}.load must return a cvljax.train.Data.")
+    if info is None and not {"train", "val"} <= set(data.splits):
+        raise InputError(f"{task.name} needs splits train and val, not {list(data.splits)}.")
+    digest = hashlib.sha256(data.fingerprint.encode())
+    splits: dict[str, Split] = {}
+    for name, split in data.splits.items():
+        if isinstance(split, Mapping):
+            columns = jax.tree.map(np.asarray, dict(split), is_leaf=lambda x: isinstance(x, list))
+            try:
+                split = _Arrays(columns, batch_size(columns, f"The split {name}"))
+            except ValueError as error:
+                raise InputError(str(error)) from None
+            for column in jax.tree.leaves(columns):
+                digest.update(np.ascontiguousarray(column).view(np.uint8))
+        if not len(split):
+            raise InputError(f"The split {name} has no examples.")
+        digest.update(f"{name} {len(split)}".encode())
+        splits[name] = split
+    # The model must see the same values now as when they are read back from the run.
+    stored = json.loads(json.dumps(data.info))
+    return Loaded(path and path.resolve(), splits, stored, digest.hexdigest(), list(data.notes))
+
+
+class Batch(NamedTuple):
+    """A global batch, padded so that the devices can share it."""
+
+    examples: Any
+    places: NDArray[np.int32]
+    """What each row's random key is made from."""
+    where: NDArray[np.bool_]
+
+
+def make_batch(split: Split, rows: NDArray[np.int64], size: int, first_place: int = 0) -> Batch:
+    # Zeros could be a point where the loss is infinite; a repeated row cannot.
+    place = np.arange(size, dtype=np.int32)
+    return Batch(split[np.resize(rows, size)], first_place + place, place < len(rows))
+
+
+def _round_up(size: int, devices: int) -> int:
+    return -(-size // devices) * devices
+
+
+def training_batches(split: Split, size: int, devices: int, seed: int) -> Any:
+    """An endless Grain iterator over reshuffled epochs; its state is the position in them."""
+
+    @functools.lru_cache(maxsize=2)
+    def order(epoch: int) -> NDArray[np.int64]:
+        return np.random.default_rng([seed, epoch]).permutation(len(split))
+
+    def batch(step: int) -> Batch:
+        epochs, places = np.divmod(step * size + np.arange(size), len(split))
+        rows = np.concatenate([order(int(e))[places[epochs == e]] for e in np.unique(epochs)])
+        return make_batch(split, rows, _round_up(size, devices))
+
+    # Grain's elements are whole batches: its cost per element would rival a small model's step.
+    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
+    return iter(grain.MapDataset.range(_MAX_STEPS).map(batch).to_iter_dataset(options))
+
+
+def evaluation_batches(split: Split, size: int, devices: int) -> Iterator[Batch]:
+    """Every example once, in batches of one shape."""
+    size = _round_up(size, devices)
+    for start in range(0, len(split), size):
+        yield make_batch(split, np.arange(start, min(start + size, len(split))), size, start)

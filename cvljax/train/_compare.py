@@ -1,0 +1,71 @@
+"""Train several methods over several seeds."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from cvljax._errors import InputError
+from cvljax._run_folder import FORMAT, RunFolder, write_json
+from cvljax._terminal import say
+from cvljax.report import summarize, write_report
+from cvljax.train._batches import Location, load
+from cvljax.train._config import check_settings
+from cvljax.train._fit import fit_loaded
+from cvljax.train._loop import Logging
+from cvljax.train._steps import make_mesh
+from cvljax.train._task import Task
+
+
+def compare(
+    tasks: Sequence[Task],
+    out: Location,
+    *,
+    seeds: int = 3,
+    data: Location | None = None,
+    devices: int | None = None,
+    log_every: int = 50,
+    checkpoint_every: int | None = None,
+    verbose: bool = True,
+) -> dict[str, Any]:
+    """Run `fit` for each method and seed, and report each metric's mean and spread.
+
+    Finished runs are kept and unfinished ones resume. The other arguments are those of `fit`.
+
+    Args:
+        tasks: One task per method.
+        out: Receives a folder `METHOD-seedN` per run, comparison.json and report.html.
+        seeds: The number of seeds, counted from 0.
+
+    Returns:
+        The content of comparison.json; see `cvljax.report.summarize`.
+    """
+    folder, mesh = Path(out).expanduser(), make_mesh(devices)
+    logging = Logging(log_every, checkpoint_every, verbose)
+    methods = [task.method for task in tasks]
+    if not tasks or len(set(methods)) < len(methods) or len({task.name for task in tasks}) > 1:
+        raise InputError(f"compare needs different methods of one task, not {methods}.")
+    if seeds < 1:
+        raise InputError(f"seeds must be positive, not {seeds}.")
+    if RunFolder(folder).has("config") or folder.is_file():
+        raise InputError(f"{folder} is a single run or a file. Choose another --out.")
+    runs = {(m, s): RunFolder(folder / f"{m}-seed{s}") for m in methods for s in range(seeds)}
+    # Refuse now, not after hours of the earlier runs.
+    for task in tasks:
+        for seed in range(seeds):
+            check_settings(runs[task.method, seed], task, seed)
+
+    told: set[str] = set()
+    for task in tasks:
+        loaded = load(task, data)
+        for note in loaded.notes:
+            if verbose and note not in told:
+                say(note)
+                told.add(note)
+        for seed in range(seeds):
+            fit_loaded(task, runs[task.method, seed], loaded, seed, mesh, logging)
+
+    paths = [run.path for run in runs.values()]
+    summary = {"format": FORMAT, **summarize(paths)}
+    write_json(folder / "comparison.json", summary)
+    write_report(paths, folder / "report.html")
+    return summary

@@ -1,0 +1,179 @@
+"""What the trainer asks of a task."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Protocol, Self
+
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+from numpy.typing import NDArray
+
+from cvljax._errors import InputError
+
+PRESETS = ("quick", "cpu", "paper")
+
+
+class Split(Protocol):
+    """Examples that are read a batch at a time, such as those of a memory-mapped file."""
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: NDArray[np.int64], /) -> Any:
+        """A pytree of arrays with one entry per row. Other axes must not vary between calls."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """A task's examples.
+
+    Attributes:
+        splits: `train`, `val` and any others. Each is a dictionary of arrays with one row per
+            example, or a `Split`. Only `val` chooses the checkpoint.
+        info: What the model needs to know of the data, such as a vocabulary, as JSON values.
+            The run stores it.
+        fingerprint: Text that changes whenever the content of a `Split` does, so that a run
+            never resumes on other data. The trainer checks dictionaries of arrays by itself.
+        notes: What users should know about the data. They are printed and put in the report.
+    """
+
+    splits: Mapping[str, Split | Mapping[str, Any]]
+    info: dict[str, Any] = dataclasses.field(default_factory=dict)
+    fingerprint: str = ""
+    notes: Sequence[str] = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """What a loss may need beside the model and this device's rows of the batch.
+
+    Attributes:
+        number: The updates made so far; zero in evaluation.
+        key: A random key that all devices share.
+        keys: One key per row, from the seed, the step and the row's place in the global batch.
+            Noise drawn from these does not depend on the number of devices.
+        where: False for the rows that pad the batch. They repeat real rows and are not counted.
+        state: The task's own state, from `Task.init_state` and then `Output.state`.
+        axis_name: The device axis, for collectives.
+    """
+
+    number: Array
+    key: Array
+    keys: Array
+    where: Array
+    state: Any
+    axis_name: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    """What a loss returns.
+
+    Attributes:
+        loss: One value per row. The trainer minimises the mean over the global batch.
+        metrics: One value per row for each name, or a pair `(values, mask)` to average over
+            some rows only. By convention an accuracy is in percent.
+        state: The task's next state, equal on every device; `None` keeps the current one.
+    """
+
+    loss: Array
+    metrics: Mapping[str, Array | tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+    state: Any = None
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Task(abc.ABC):
+    """Settings, data, a model and a loss. Subclass it as a frozen dataclass.
+
+    Each field is a setting: it becomes a flag, is stored with the run, and may not change when
+    the run resumes. A field that holds a `Path` may change, as only the data's content counts.
+    """
+
+    name: ClassVar[str]
+    """The name in results and folders; the class's own by default."""
+    methods: ClassVar[tuple[str, ...]] = ("default",)
+    """The values that `method` may take, the recommended one first."""
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
+    """Settings by preset, and by `"preset/method"`. The fields' defaults are the `cpu` preset."""
+    select: ClassVar[str] = "loss"
+    """The validation metric that chooses the checkpoint."""
+    maximize: ClassVar[bool] = False
+    """Whether more of that metric is better."""
+
+    method: str = ""
+    """The training method."""
+    steps: int = 1000
+    """The number of updates."""
+    batch_size: int = 64
+    """Examples per update, over all devices."""
+    learning_rate: float = 1e-3
+    """The optimiser's rate."""
+    eval_every: int = 200
+    """Steps between validations. The best one chooses the weights that are reported."""
+
+    def __init_subclass__(cls) -> None:
+        if not hasattr(cls, "name"):
+            cls.name = cls.__name__
+
+    def __post_init__(self) -> None:
+        if not self.method:
+            object.__setattr__(self, "method", self.methods[0])
+        if self.method not in self.methods:
+            raise InputError(
+                f"{self.name} has no method {self.method!r}. Choose from {', '.join(self.methods)}."
+            )
+        require_positive(self, "steps", "batch_size", "learning_rate", "eval_every")
+
+    @classmethod
+    def from_preset(cls, preset: str = "cpu", **settings: Any) -> Self:
+        """The task at `quick`, `cpu` or `paper` settings, with any of them overridden."""
+        known = dict.fromkeys([*PRESETS, *(name for name in cls.presets if "/" not in name)])
+        if preset not in known:
+            raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(known)}.")
+        method = settings.get("method") or cls.methods[0]
+        chosen = {**cls.presets.get(preset, {}), **cls.presets.get(f"{preset}/{method}", {})}
+        return cls(**{**chosen, **settings})
+
+    @abc.abstractmethod
+    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        """Read the data at `path`, or generate some if it is `None`.
+
+        `info` is `None` for training. To evaluate a run it is that run's `Data.info`, and the
+        examples must be encoded to match it. Raise `InputError` for a bad file.
+        """
+
+    @abc.abstractmethod
+    def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> nnx.Module:
+        """A new model for data with this `Data.info`."""
+
+    @abc.abstractmethod
+    def loss(self, model: Any, batch: Any, step: Step) -> Output:
+        """The training loss of one device's rows. It runs under `jit` and `shard_map`."""
+
+    def evaluate(self, model: Any, batch: Any, step: Step) -> Output:
+        """The loss and metrics of held-out rows; by default those of `loss`."""
+        return self.loss(model, batch, step)
+
+    def init_state(self) -> Any:
+        """A pytree of arrays to carry from step to step and to checkpoint."""
+        return ()
+
+    def optimizer(self) -> optax.GradientTransformation:
+        """Adam by default. When a run is extended, `self.steps` keeps its original value."""
+        return optax.adam(self.learning_rate)
+
+
+def require_positive(task: Task, *names: str) -> None:
+    for name in names:
+        if not 0 < getattr(task, name) < math.inf:
+            raise InputError(f"{name} must be positive, not {getattr(task, name)}.")
+
+
+def require_range(task: Task, low: float, high: float, *names: str) -> None:
+    for name in names:
+        if not low <= getattr(task, name) < high:
+            raise InputError(f"{name} must be in [{low}, {high}), not {getattr(task, name)}.")
