@@ -82,13 +82,16 @@ class Posterior:
         ordinary = problem.unchanged()
         axes = varying_axes((ordinary, problem.rows.real))
 
+        def draw(keys: Array) -> tuple[Array, Array]:
+            shares = jax.vmap(problem.posterior.sample)(problem.rows.keys(keys[1]))
+            return problem.rows.draw_partners(keys[0]), shares
+
         def intervened() -> tuple[Array, dict[str, Array]]:
-            partner_keys, u_keys = map(problem.keys, jax.random.split(key))
-            index = {name: problem.rows.draw_partners(k) for name, k in partner_keys.items()}
-            partner, masks = problem.partners(index)
-            sample = jax.vmap(problem.posterior.sample)
-            u = {name: sample(problem.rows.keys(k)) for name, k in u_keys.items()}
-            u = self._refine(problem, partner, masks, u)
+            # Sorted, so that the draws do not depend on the order that the user lists them in.
+            names = sorted(problem.factual)
+            index, shares = jax.vmap(draw)(jax.random.split(key, (len(names), 2)))
+            partner, masks = problem.partners(dict(zip(names, index, strict=True)))
+            u = self._refine(problem, partner, masks, dict(zip(names, shares, strict=True)))
             mixed = intervene(problem.factual, partner, u, self.eps, partner_mask=masks)
             log_p = problem.score(mixed).log_prob
             weights = importance_weight(problem.scored.log_prob, log_p, self.clip)

@@ -50,8 +50,10 @@ class BetaPosterior:
 
     def sample(self, key: Array, shape: tuple[int, ...] = ()) -> Float[Array, "..."]:
         """Independent draws of u."""
-        a, b = self.alpha + self.correct, self.beta + self.wrong
-        return jax.random.beta(key, a, b, shape, a.dtype)
+        counts = jnp.stack([self.alpha + self.correct, self.beta + self.wrong])
+        # A ratio of gamma draws, as in `jax.random.beta`, which compiles the sampler twice.
+        logs = jax.random.loggamma(key, counts, (*shape, 2), counts.dtype)
+        return jax.nn.sigmoid(logs[..., 0] - logs[..., 1])
 
     def update(
         self,

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -83,10 +82,6 @@ class Problem:
             {name: self.rows.take(entry, index[name]) for name, entry in self.factual.items()},
             {name: self.rows.take(mask, index[name]) for name, mask in self.masks.items()},
         )
-
-    def keys(self, key: Array) -> dict[str, Array]:
-        """One key per modality, whatever order the user lists them in."""
-        return {name: jax.random.fold_in(key, i) for i, name in enumerate(sorted(self.factual))}
 
     def unchanged(self) -> Terms:
         ones = jnp.ones_like(self.scored.log_prob)

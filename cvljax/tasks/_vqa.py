@@ -96,6 +96,7 @@ class VQA(VQAData):
             "steps": 24_390,
             "eval_every": 813,
             "batch_size": 512,
+            "learning_rate": 2e-3,
             "hidden": 1024,
             "embedding": 300,
             "region_width": 0,
@@ -111,11 +112,11 @@ class VQA(VQAData):
         },
     }
 
-    steps: int = 2000
+    steps: int = 1600
     """The number of updates."""
-    batch_size: int = 128
+    batch_size: int = 64
     """Questions per update, over all devices."""
-    learning_rate: float = 2e-3
+    learning_rate: float = 5e-3
     """Adamax's rate."""
     eval_every: int = 100
     """Steps between validations. The best accuracy chooses the weights that are reported."""

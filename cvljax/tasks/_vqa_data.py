@@ -61,7 +61,7 @@ class VQAData(Task):
     """The share of the training images for a val or test split that the files lack."""
     regroup: bool = False
     """Pool the given splits and make new ones that share no image."""
-    max_words: int = 20
+    max_words: int = 16
     """The words of a question that are read. A note counts the questions that are longer."""
     min_word_count: int = 2
     """Rarer training words become the unknown word."""

@@ -12,7 +12,7 @@ from cvljax.train._batches import Location, load
 from cvljax.train._config import check_settings
 from cvljax.train._fit import fit_loaded
 from cvljax.train._loop import Logging
-from cvljax.train._steps import make_mesh
+from cvljax.train._steps import Stepper, make_mesh
 from cvljax.train._task import Task
 
 
@@ -61,8 +61,9 @@ def compare(
             if verbose and note not in told:
                 say(note)
                 told.add(note)
+        stepper = Stepper(task, loaded.info, mesh)
         for seed in range(seeds):
-            fit_loaded(task, runs[task.method, seed], loaded, seed, mesh, logging)
+            fit_loaded(stepper, runs[task.method, seed], loaded, seed, logging)
 
     paths = [run.path for run in runs.values()]
     summary = {"format": FORMAT, **summarize(paths)}

@@ -19,8 +19,9 @@ def _restore(task: Task, run: RunFolder, mesh: Mesh) -> tuple[Stepper, Weights, 
     if run.checkpoints.is_dir():
         with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
             if position := checkpoints.position():
-                stepper, state = Stepper.create(task, run.info(), run.config()["seed"], mesh)
-                return stepper, checkpoints.selected(position, state.weights), position
+                stepper = Stepper(task, run.info(), mesh)
+                like = stepper.initial_state(0).weights
+                return stepper, checkpoints.selected(position, like), position
     raise InputError(f"{run.checkpoints} holds no checkpoint. Repeat the command that trains it.")
 
 
@@ -62,13 +63,10 @@ def evaluate(
             say(note)
         if loaded.fingerprint != config["data"]["fingerprint"]:
             say("This is not the data that the run was trained with.")
-    score = stepper.evaluator(config["seed"])
     return {
         "format": FORMAT,
         **{name: config[name] for name in ("task", "method", "seed")},
         "steps": position.step,
         "selected_step": position.selected_step,
-        "metrics": {
-            name: score(weights, s) for name, s in loaded.splits.items() if name != "train"
-        },
+        "metrics": stepper.report(weights, loaded.splits, config["seed"]),
     }

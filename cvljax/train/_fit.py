@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from jax.sharding import Mesh
-
 from cvljax._run_folder import RunFolder
 from cvljax._terminal import say
 from cvljax.report import write_report
@@ -53,29 +51,30 @@ def fit(
     loaded = load(task, data)
     for note in loaded.notes if verbose else ():
         say(note)
-    return fit_loaded(task, run, loaded, seed, mesh, logging)
+    return fit_loaded(Stepper(task, loaded.info, mesh), run, loaded, seed, logging)
 
 
 def fit_loaded(
-    task: Task, run: RunFolder, data: Loaded, seed: int, mesh: Mesh, logging: Logging
+    stepper: Stepper, run: RunFolder, data: Loaded, seed: int, logging: Logging
 ) -> dict[str, Any]:
+    task = stepper.task
     original = open_run(run, task, seed, data)
     if not run.has("result"):
-        stepper, state = Stepper.create(original, data.info, seed, mesh)
+        if original.steps != task.steps:
+            stepper = Stepper(original, data.info, stepper.mesh)
         with Checkpoints(run.checkpoints) as checkpoints:
-            loop = Loop(run, checkpoints, stepper, state, data, seed, logging)
+            loop = Loop(run, checkpoints, stepper, data, seed, logging)
             loop.run_until(task.steps)
-        held_out = {name: split for name, split in data.splits.items() if name != "train"}
         result = {
             "task": task.name,
             "method": task.method,
             "seed": seed,
             "steps": task.steps,
             "selected_step": loop.position.selected_step,
-            "metrics": {name: loop.evaluate(loop.selected, s) for name, s in held_out.items()},
+            "metrics": stepper.report(loop.selected, data.splits, seed),
         }
-        run.write("result", result)
         run.report.unlink(missing_ok=True)
+        run.write("result", result)
     if not run.report.exists():
         write_report([run.path], run.report)
     return run.result()

@@ -19,7 +19,7 @@ from cvljax._terminal import progress_bar, say
 from cvljax.train._batches import Loaded, training_batches
 from cvljax.train._checkpoints import Checkpoints, Position
 from cvljax.train._metrics import Means, Totals
-from cvljax.train._steps import Stepper, TrainState, Weights
+from cvljax.train._steps import Stepper, Weights
 
 # The devices may run this many steps ahead of the host's checks.
 _MAX_PENDING = 10
@@ -87,7 +87,6 @@ class Loop:
         run: RunFolder,
         checkpoints: Checkpoints,
         stepper: Stepper,
-        state: TrainState,
         data: Loaded,
         seed: int,
         logging: Logging,
@@ -95,8 +94,8 @@ class Loop:
         self._run, self._checkpoints, self._data, self._logging = run, checkpoints, data, logging
         self._task = task = stepper.task
         self._title = f"{task.name} {task.method} seed {seed}"
-        self._train = stepper.trainer(seed)
-        self.evaluate = stepper.evaluator(seed)
+        self._stepper, self._seed, self._key = stepper, seed, stepper.key(seed, "training")
+        state = stepper.initial_state(seed)
         size, devices = task.batch_size, stepper.mesh.size
         self._batches = training_batches(data.splits["train"], size, devices, seed)
         self.position = checkpoints.position() or Position()
@@ -139,7 +138,7 @@ class Loop:
 
     def _step(self, show: Callable[[int, str], None], *, save: bool) -> None:
         position, task = self.position, self._task
-        self._state, totals = self._train(self._state, next(self._batches))
+        self._state, totals = self._stepper.update(self._state, self._key, next(self._batches))
         self._pending.append(totals)
         position.step += 1
         periods = (self._logging.log_every, task.eval_every, self._logging.checkpoint_every)
@@ -186,7 +185,7 @@ class Loop:
 
     def _validate(self) -> float:
         task = self._task
-        metrics = self.evaluate(self._state.weights, self._data.splits["val"])
+        metrics = self._stepper.evaluate(self._state.weights, self._data.splits["val"], self._seed)
         if task.select not in metrics:
             raise InputError(f"{task.name} selects on {task.select}, but has {list(metrics)}.")
         self._log("val", metrics)

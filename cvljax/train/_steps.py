@@ -1,7 +1,5 @@
 """The jitted steps: written for one device and mapped over all of them."""
 
-import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,42 +76,44 @@ def _agree(x: Array) -> Array:
     return agreed
 
 
-@dataclasses.dataclass(frozen=True)
 class Stepper:
-    """A task's model on some devices."""
+    """A task's model on some devices. Runs that share one share its compilations."""
 
-    task: Task
-    mesh: Mesh
-    training_graph: Any
-    evaluation_graph: Any
+    def __init__(self, task: Task, info: dict[str, Any], mesh: Mesh) -> None:
+        self.task, self.mesh, self._info = task, mesh, info
+        self._graphs: dict[str, Any] = {}
+        # Initialisers run once, so they are not worth optimising.
+        self._initialise = jax.jit(
+            self._first_state,
+            out_shardings=NamedSharding(mesh, _SHARED),
+            compiler_options={"xla_backend_optimization_level": 0},
+        )
+        self._update = jax.jit(self._next_state, donate_argnums=0)
+        self._score = jax.jit(self._over_devices(self._score_on_device))
 
-    @classmethod
-    def create(
-        cls, task: Task, info: dict[str, Any], seed: int, mesh: Mesh
-    ) -> tuple["Stepper", TrainState]:
-        graphs = []
+    def initial_state(self, seed: int) -> TrainState:
+        state: TrainState = self._initialise(self.key(seed, "model"))
+        return state
 
-        # One compilation, where running the initialisers eagerly would take one per shape.
-        @functools.partial(jax.jit, out_shardings=NamedSharding(mesh, _SHARED))
-        def initialise(key: Array) -> TrainState:
-            model = task.build(info, nnx.Rngs(key))
-            for set_mode in (model.train, model.eval):
-                set_mode()
-                graph, params, buffers = nnx.split(model, nnx.Param, ...)
-                graphs.append(graph)
-            weights, optimizer = Weights(params, buffers), task.optimizer().init(params)
-            state = TrainState(jnp.zeros((), jnp.int32), weights, optimizer, task.init_state())
-            # A weakly typed start would make the second step compile again.
-            return jax.tree.map(_strongly_typed, state)  # type: ignore[no-any-return]
+    def _first_state(self, key: Array) -> TrainState:
+        model = self.task.build(self._info, nnx.Rngs(key))
+        for mode in ("train", "eval"):
+            getattr(model, mode)()
+            self._graphs[mode], params, buffers = nnx.split(model, nnx.Param, ...)
+        weights, optimizer = Weights(params, buffers), self.task.optimizer().init(params)
+        state = TrainState(jnp.zeros((), jnp.int32), weights, optimizer, self.task.init_state())
+        # A weakly typed start would make the second step compile again.
+        state = jax.tree.map(_strongly_typed, state)
+        return state
 
-        state = initialise(_key(seed, "model"))
-        return cls(task, mesh, *graphs), state
+    def key(self, seed: int, purpose: str) -> Array:
+        stream = ("model", "training", "evaluation").index(purpose)
+        key = jax.random.fold_in(jax.random.key(seed), stream)
+        placed: Array = jax.device_put(key, NamedSharding(self.mesh, _SHARED))
+        return placed
 
-    def replicate(self, tree: Any) -> Any:
-        return jax.device_put(tree, NamedSharding(self.mesh, _SHARED))
-
-    def model(self, weights: Weights) -> Any:
-        return nnx.merge(self.evaluation_graph, *weights, copy=True)
+    def model(self, weights: Weights, mode: str = "eval") -> Any:
+        return nnx.merge(self._graphs[mode], *weights, copy=True)
 
     def _context(self, number: Array, key: Array, state: Any, batch: Batch) -> Step:
         shared, own = jax.random.split(jax.random.fold_in(key, number))
@@ -132,7 +132,7 @@ class Stepper:
             count = lax.psum(jnp.sum(batch.where), _AXIS)
 
             def share_of_loss(params: Any) -> tuple[Array, Any]:
-                model = nnx.merge(self.training_graph, params, state.weights.buffers, copy=True)
+                model = self.model(Weights(params, state.weights.buffers), "train")
                 output = self.task.loss(model, batch.examples, step)
                 totals = _totals(output, batch.where)
                 buffers = nnx.split(model, nnx.Param, ...)[2]
@@ -146,46 +146,39 @@ class Stepper:
 
         return self._over_devices(on_device)(state, key, batch)
 
-    def trainer(self, seed: int) -> Callable[[TrainState, Batch], tuple[TrainState, Totals]]:
-        """A function that takes one step. It uses up the state that it is given."""
-        key = self.replicate(_key(seed, "training"))
+    def _next_state(self, state: TrainState, key: Array, batch: Batch) -> tuple[TrainState, Totals]:
+        grads, totals, buffers, carried = self.gradients(state, key, batch)
+        params = state.weights.params
+        updates, optimizer = self.task.optimizer().update(grads, state.optimizer, params)
+        weights = Weights(optax.apply_updates(params, updates), buffers)
+        totals["gradient_norm"] = jnp.stack([optax.tree.norm(grads), 1])
+        return TrainState(state.step + 1, weights, optimizer, carried), totals
 
-        @functools.partial(jax.jit, donate_argnums=0)
-        def update(state: TrainState, key: Array, batch: Batch) -> tuple[TrainState, Totals]:
-            grads, totals, buffers, carried = self.gradients(state, key, batch)
-            params = state.weights.params
-            updates, optimizer = self.task.optimizer().update(grads, state.optimizer, params)
-            weights = Weights(optax.apply_updates(params, updates), buffers)
-            totals["gradient_norm"] = jnp.stack([optax.tree.norm(grads), 1])
-            return TrainState(state.step + 1, weights, optimizer, carried), totals
+    def update(self, state: TrainState, key: Array, batch: Batch) -> tuple[TrainState, Totals]:
+        """Take one step. This uses up `state`."""
+        result: tuple[TrainState, Totals] = self._update(state, key, batch)
+        return result
 
-        return lambda state, batch: update(state, key, batch)
+    def _score_on_device(self, weights: Weights, key: Array, batch: Batch) -> Any:
+        step = self._context(jnp.zeros((), jnp.int32), key, self.task.init_state(), batch)
+        output = self.task.evaluate(self.model(weights), batch.examples, step)
+        return lax.psum(_totals(output, batch.where), _AXIS)
 
-    def evaluator(self, seed: int) -> Callable[[Weights, Split], dict[str, float]]:
-        """A function that scores a split. An example's noise depends on its index alone."""
-        key = self.replicate(_key(seed, "evaluation"))
+    def evaluate(self, weights: Weights, split: Split, seed: int) -> dict[str, float]:
+        """The split's metrics. An example's noise depends on the seed and its index alone."""
+        means, key = Means(), self.key(seed, "evaluation")
+        for batch in evaluation_batches(split, self.task.batch_size, self.mesh.size):
+            means.add(jax.device_get(self._score(weights, key, batch)))
+        return means.values()
 
-        def on_device(weights: Weights, key: Array, batch: Batch) -> Any:
-            step = self._context(jnp.zeros((), jnp.int32), key, self.task.init_state(), batch)
-            output = self.task.evaluate(self.model(weights), batch.examples, step)
-            return lax.psum(_totals(output, batch.where), _AXIS)
-
-        score = jax.jit(self._over_devices(on_device))
-
-        def evaluate(weights: Weights, split: Split) -> dict[str, float]:
-            means = Means()
-            for batch in evaluation_batches(split, self.task.batch_size, self.mesh.size):
-                means.add(jax.device_get(score(weights, key, batch)))
-            return means.values()
-
-        return evaluate
+    def report(
+        self, weights: Weights, splits: dict[str, Split], seed: int
+    ) -> dict[str, dict[str, float]]:
+        return {
+            n: self.evaluate(weights, split, seed) for n, split in splits.items() if n != "train"
+        }
 
 
-def _strongly_typed(x: Any) -> Array:
+def _strongly_typed(x: Any) -> Any:
     x = jnp.asarray(x)
-    return x.astype(x.dtype) if jax.typeof(x).weak_type else x  # type: ignore[no-any-return]
-
-
-def _key(seed: int, purpose: str) -> Array:
-    stream = ("model", "training", "evaluation").index(purpose)
-    return jax.random.fold_in(jax.random.key(seed), stream)
+    return x.astype(x.dtype) if jax.typeof(x).weak_type else x

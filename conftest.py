@@ -1,0 +1,38 @@
+"""Set-up that the tests and the doctests share."""
+
+import os
+from pathlib import Path
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+# The tests spend their time compiling, not running.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CVLJAX_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared():
+    """Finds reference answers and public data, which are not part of the repository."""
+    root = Path(os.environ.get("CVLJAX_SHARED", Path(__file__).parent.parent / "shared"))
+
+    def find(name):
+        if not (root / name).exists():
+            pytest.skip(f"{name} is not in {root}; CVLJAX_SHARED names another folder")
+        return root / name
+
+    return find
+
+
+@pytest.fixture
+def float64():
+    jax.config.update("jax_enable_x64", True)
+    yield
+    jax.config.update("jax_enable_x64", False)

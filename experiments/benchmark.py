@@ -1,0 +1,162 @@
+"""Time sparsemax and the packed expectation against their peers, forward and backward.
+
+Run it on an idle machine. It exits with status 1 if a target is missed.
+"""
+
+import functools
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array
+
+import cvljax
+from experiments._results import save
+
+SHAPES = [(4096, 10), (1024, 256), (256, 4096), (64, 32000)]
+BATCH, OUTCOMES, WIDTH, CHUNK = 64, 256, 512, 256
+
+
+def race(calls: dict[str, Callable[[], Any]], rounds: int = 9) -> dict[str, float]:
+    """Each call's median time in ms. They take turns, so that drift affects all alike."""
+    times: dict[str, list[float]] = {name: [] for name in calls}
+    for name, call in [*calls.items()] * rounds:
+        jax.block_until_ready(call())
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < 0.1:
+            jax.block_until_ready(call())
+            count += 1
+        times[name].append(1000 * elapsed / count)
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def forward_and_backward(mapping: Callable[[Array], Array]) -> Callable[..., Any]:
+    def both(scores: Array, cotangent: Array) -> tuple[Array, Array]:
+        probs, pull_back = jax.vjp(mapping, scores)
+        return probs, pull_back(cotangent)[0]
+
+    return jax.jit(both)
+
+
+def time_sparsemax() -> dict[str, Any]:
+    mappings = {
+        "sparsemax": cvljax.sparsemax,
+        "softmax": jax.nn.softmax,
+        "optax": jax.vmap(optax.projections.projection_simplex),
+    }
+    rows = {}
+    for shape in SHAPES:
+        arrays = tuple(jax.random.normal(jax.random.key(0), (2, *shape)))
+        calls = {
+            n: functools.partial(forward_and_backward(f), *arrays) for n, f in mappings.items()
+        }
+        np.testing.assert_allclose(calls["sparsemax"]()[0], calls["optax"]()[0], atol=1e-5)
+        rows["x".join(map(str, shape))] = race(calls)
+
+    def ratio(slow: str, fast: str) -> float:
+        return statistics.geometric_mean(row[slow] / row[fast] for row in rows.values())
+
+    return {
+        "ms": rows,
+        "speedup_over_optax": ratio("optax", "sparsemax"),
+        "time_over_softmax": ratio("sparsemax", "softmax"),
+    }
+
+
+def decoder(params: dict[str, Array], x: Array, z: Array) -> Array:
+    hidden = jnp.tanh(x + params["embed"][z])
+    hidden = jnp.tanh(jnp.tanh(hidden @ params["first"]) @ params["second"])
+    return jnp.mean((hidden - x) ** 2)
+
+
+def packed_loss(params: dict[str, Array], scores: Array, inputs: Array) -> Array:
+    fn = functools.partial(decoder, params)
+    return cvljax.expectation(fn, cvljax.sparsemax(scores), inputs).mean()
+
+
+def dense_loss(params: dict[str, Array], scores: Array, inputs: Array) -> Array:
+    every = jax.vmap(jax.vmap(decoder, (None, None, 0)), (None, 0, None))
+    values = every(params, inputs, jnp.arange(scores.shape[1]))
+    return jnp.sum(cvljax.sparsemax(scores) * values, axis=-1).mean()
+
+
+def time_expectation() -> dict[str, Any]:
+    keys = jax.random.split(jax.random.key(0), 5)
+    params = {
+        "embed": jax.random.normal(keys[0], (OUTCOMES, WIDTH)),
+        "first": jax.random.normal(keys[1], (WIDTH, WIDTH)) / WIDTH**0.5,
+        "second": jax.random.normal(keys[2], (WIDTH, WIDTH)) / WIDTH**0.5,
+    }
+    inputs = jax.random.normal(keys[3], (BATCH, WIDTH))
+    noise = jax.random.normal(keys[4], (BATCH, OUTCOMES))
+    traces = []
+
+    def counted(*args: Any) -> Array:
+        traces.append(1)
+        return packed_loss(*args)
+
+    packed, dense = (jax.jit(jax.value_and_grad(f, (0, 1, 2))) for f in (counted, dense_loss))
+    rows = {}
+    for name, scale in {"sparse": 1.3, "middle": 0.07, "full": 1e-4}.items():
+        args = (params, scale * noise, inputs)
+        pairs = zip(jax.tree.leaves(packed(*args)), jax.tree.leaves(dense(*args)), strict=True)
+        calls = {
+            "packed": functools.partial(packed, *args),
+            "dense": functools.partial(dense, *args),
+        }
+        rows[name] = {
+            "mean_support": float(jnp.count_nonzero(cvljax.sparsemax(args[1])) / BATCH),
+            "relative_error": max(float(abs(a - b).max() / abs(b).max()) for a, b in pairs),
+            **race(calls, rounds=7),
+        }
+
+    def scratch_megabytes(fn: Any, scores: Array) -> float:
+        analysis = fn.lower(params, scores, inputs).compile().memory_analysis()
+        return float(analysis.temp_size_in_bytes / 1e6)
+
+    return {
+        "ms": rows,
+        "compilations": len(traces),
+        # XLA allocates this once, so it holds for any support. The dense sum over one chunk's
+        # worth of pairs shows what one chunk's activations take.
+        "scratch_mb": {
+            "packed": scratch_megabytes(packed, noise),
+            "dense": scratch_megabytes(dense, noise),
+            "dense_on_one_chunk": scratch_megabytes(dense, noise[:, : CHUNK // BATCH]),
+            "gradients": sum(x.nbytes for x in jax.tree.leaves((params, noise, inputs))) / 1e6,
+        },
+    }
+
+
+def main() -> int:
+    simplex, sums = time_sparsemax(), time_expectation()
+    sparse, full, memory = sums["ms"]["sparse"], sums["ms"]["full"], sums["scratch_mb"]
+    error = max(row["relative_error"] for row in sums["ms"].values())
+    # The loop also holds one chunk's gradients, and their running sum.
+    one_chunk = memory["dense_on_one_chunk"] + 2 * memory["gradients"]
+    figures = [
+        ("sparsemax: speed-up over Optax", simplex["speedup_over_optax"], ">=", 15),
+        ("sparsemax: time over softmax's", simplex["time_over_softmax"], "<=", 3),
+        ("expectation: speed-up at about 3 of 256", sparse["dense"] / sparse["packed"], ">=", 40),
+        ("expectation: time over dense at full support", full["packed"] / full["dense"], "<=", 1.5),
+        ("expectation: relative error, values and gradients", error, "<=", 1e-4),
+        ("expectation: compilations", sums["compilations"], "<=", 1),
+        ("expectation: memory over one chunk's", memory["packed"] / one_chunk, "<=", 1),
+    ]
+    targets = {}
+    for name, value, sense, target in figures:
+        met = value >= target if sense == ">=" else value <= target
+        targets[name] = {"value": value, "target": f"{sense} {target}", "met": met}
+        print(f"{name:52}{value:10.3g}  target {sense} {target:<7g}{'met' if met else 'MISSED'}")
+    save("benchmark", {"targets": targets, "sparsemax": simplex, "expectation": sums})
+    return int(not all(target["met"] for target in targets.values()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,119 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from cvljax import counterfactual as cf
+from cvljax import expectation, sparsemax
+from tests.helpers import SHARED, SPLIT, close, normal, on_four_devices
+
+PARAMS = {"embed": normal(0, 5, 3), "out": normal(1, 3)}
+BATCH = {
+    "word": np.array([0, 1, 2, 3, 4]),
+    "regions": normal(2, 5, 4, 3),
+    "sign": np.float32([1, -1, 1, 1, -1]),
+}
+KEY = jax.random.key(0)
+
+
+def encode(params, batch):
+    return {"question": params["embed"][batch["word"]], "image": batch["regions"]}
+
+
+def log_prob(params, inputs, batch):
+    return jax.nn.log_sigmoid(
+        batch["sign"] * ((inputs["question"] + inputs["image"].sum(1)) @ params["out"])
+    )
+
+
+def latent_region(params, inputs, batch):
+    """Both halves of the library: the attended region is summed out."""
+    probs = sparsemax(jnp.sum(inputs["question"][:, None] * inputs["image"], -1))
+    logits = expectation(lambda x, z: jnp.tanh(x[z]) @ params["out"], probs, inputs["image"])
+    return jax.nn.log_sigmoid(batch["sign"] * logits)
+
+
+def run(loss, batch=BATCH, state=None):
+    state = cf.init_state() if state is None else state
+    (value, (state, info)), grads = jax.value_and_grad(loss, has_aux=True)(
+        PARAMS, state, KEY, batch
+    )
+    return value, grads, state, info
+
+
+def factual_losses(params, batch=BATCH):
+    return -log_prob(params, encode(params, batch), batch)
+
+
+def test_ordinary_steps_alternate_with_eq_4():
+    loss = jax.jit(cf.make_loss(encode, log_prob, cf.Posterior()))
+    value, _, state, first = run(loss)
+    close((value, first.weights), (factual_losses(PARAMS).mean(), np.ones(5)))
+    close(state.posterior.correct, np.sum(factual_losses(PARAMS) < np.log(2)))
+    value, grads, state, second = run(loss, state=state)
+    assert np.abs(second.weights - 1).max() > 0.01
+    frozen = jax.value_and_grad(lambda params: jnp.mean(factual_losses(params) * second.weights))
+    close((value, grads), frozen(PARAMS))
+    close(run(loss, state=state)[3].weights, np.ones(5))
+
+
+@pytest.mark.parametrize("objective", [cf.Posterior(ordinary_steps=0), cf.Mixup(2.0)])
+def test_two_examples_are_each_others_partners(objective):
+    pair = jax.tree.map(lambda x: x[:2], BATCH)
+    value, _, _, info = run(jax.jit(cf.make_loss(encode, log_prob, objective)), pair)
+    inputs = encode(PARAMS, pair)
+    mixed = cf.intervene(inputs, jax.tree.map(lambda x: x[::-1], inputs), info.u)
+    own, losses = -log_prob(PARAMS, mixed, pair), factual_losses(PARAMS, pair)
+    if isinstance(objective, cf.Mixup):
+        other, u = -log_prob(PARAMS, mixed, {"sign": pair["sign"][::-1]}), info.u["image"]
+        close(value, np.mean(u * own + (1 - u) * other))
+    else:
+        close(value, np.mean(losses * np.minimum(10, np.exp(own - losses))))
+
+
+def test_the_search_starts_from_the_posteriors_draw():
+    def shares(objective):
+        return run(jax.jit(cf.make_loss(encode, log_prob, objective, modalities=["image"])))[3].u
+
+    drawn = shares(cf.Posterior(ordinary_steps=0))
+    assert list(drawn) == ["image"]
+    # Without the answer's term, a step of the ascent on u^2 multiplies u by 1 + 2 lr.
+    found = shares(cf.Counterfactual(ordinary_steps=0, lam=0, lr=0.1, steps=2))
+    close(found["image"], np.minimum(drawn["image"] * 1.2**2, 1))
+
+
+@pytest.mark.parametrize(
+    ("objective", "model"),
+    [(cf.Mixup(1.0), log_prob), (cf.Counterfactual(ordinary_steps=0, steps=2), latent_region)],
+)
+def test_devices_and_padding_change_nothing(objective, model):
+    padded = {name: np.concatenate([x, x[:3]]) for name, x in BATCH.items()}
+    padded["regions"][5:] = np.nan
+    inner = cf.make_loss(encode, model, objective, axis_name="d")
+    sharded = on_four_devices(
+        lambda params, state, key, rows: inner(params, state, key, rows[0], where=rows[1]),
+        (SHARED, SHARED, SHARED, SPLIT),
+        (SHARED, (SHARED, SPLIT)),
+    )
+    found = run(jax.jit(sharded), (padded, np.arange(8) < 5))
+    expected = run(jax.jit(cf.make_loss(encode, model, objective)))
+    close(found[:3], expected[:3], atol=1e-5)
+
+
+def test_pmap_gives_the_global_gradient():
+    objective = cf.Posterior(ordinary_steps=0)
+    loss = cf.make_loss(encode, log_prob, objective, axis_name="d")
+    step = jax.pmap(lambda batch: jax.lax.pmean(run(loss, batch)[:2], "d"), "d", backend="cpu")
+    found = step(jax.tree.map(lambda x: x[:4].reshape(2, 2, *x.shape[1:]), BATCH))
+    whole = jax.tree.map(lambda x: x[:4], BATCH)
+    expected = run(jax.jit(cf.make_loss(encode, log_prob, objective)), whole)[:2]
+    close(jax.tree.map(lambda x: x[0], jax.device_get(found)), expected, atol=1e-5)
+
+
+def test_mistakes_are_named():
+    with pytest.raises(ValueError, match="objective must be one of erm, mixup"):
+        cf.make_loss(encode, log_prob, "sgd")
+    with pytest.raises(ValueError, match="modalities"):
+        run(cf.make_loss(encode, log_prob, modalities=["sound"]))
+    with pytest.raises(ValueError, match="one value per example"):
+        run(cf.make_loss(encode, lambda *args: log_prob(*args).mean()))

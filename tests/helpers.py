@@ -1,0 +1,40 @@
+"""Assertions and device layouts for all tests."""
+
+import chex
+import jax
+import numpy as np
+from jax.sharding import Mesh, PartitionSpec
+
+SPLIT, SHARED = PartitionSpec("d"), PartitionSpec()
+
+
+def close(actual, expected, atol=1e-6, rtol=1e-5):
+    """Trees or plain lists of numbers agree, in shape too. NaN matches nothing."""
+
+    def arrays(tree):
+        leaves = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, list))
+        return [np.asarray(leaf, np.float64) for leaf in leaves]
+
+    actual, expected = arrays(actual), arrays(expected)
+    assert not any(np.isnan(leaf).any() for leaf in actual)
+    chex.assert_trees_all_equal_shapes(actual, expected)
+    chex.assert_trees_all_close(actual, expected, atol=atol, rtol=rtol)
+
+
+def normal(seed, *shape, scale=1.0):
+    return (scale * np.random.default_rng(seed).normal(size=shape)).astype(np.float32)
+
+
+def on_four_devices(fn, in_specs=SPLIT, out_specs=SPLIT):
+    mesh = Mesh(np.array(jax.devices("cpu")[:4]), ("d",))
+    return jax.shard_map(fn, mesh=mesh, in_specs=in_specs, out_specs=out_specs)
+
+
+def finite_difference(fn, x, step=1e-6):
+    """The Jacobian by central differences, with the input's axes last."""
+    x = np.asarray(x, np.float64)
+    columns = [
+        (np.asarray(fn(x + step * e)) - np.asarray(fn(x - step * e))) / (2 * step)
+        for e in np.eye(x.size).reshape(x.size, *x.shape)
+    ]
+    return np.stack(columns, axis=-1).reshape(columns[0].shape + x.shape)

@@ -1,0 +1,73 @@
+import io
+import zipfile
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+from safetensors.numpy import load_file, save_file
+from scipy import stats
+from scipy.special import expit
+
+from cvljax.nn import ResNet18, SemiSupervisedVAE, UpDn
+from cvljax.nn._layers import GRU
+from cvljax.nn._resnet import _download
+from cvljax.train import InputError
+from tests.helpers import close, normal
+
+
+def test_gru_matches_a_plain_loop():
+    gru, x = GRU(2, 3, rngs=nnx.Rngs(0)), normal(0, 4, 2)
+    state = np.zeros(3)
+    for word in x[:3]:
+        new, old = np.split(gru.from_input(word), 3), np.split(gru.from_state(state), 3)
+        reset, update = expit(new[0] + old[0]), expit(new[1] + old[1])
+        state = update * state + (1 - update) * np.tanh(new[2] + reset * old[2])
+    close(gru(x[None], np.arange(4)[None] < 3)[0], state)
+
+
+def test_updn_ignores_padding():
+    @jax.jit
+    def logits(words, regions):
+        model = UpDn(5, 4, 3, embedding=2, hidden=8, rngs=nnx.Rngs(0))
+        return model(words, jnp.isfinite(words[..., 0]), regions, jnp.isfinite(regions[..., 0]))
+
+    words, regions = normal(0, 2, 3, 2), normal(1, 2, 4, 3)
+    padded = [np.pad(x, ((0, 0), (1, 2), (0, 0)), constant_values=np.nan) for x in (words, regions)]
+    expected = logits(words, regions)
+    assert np.abs(expected).max() > 1e-3
+    close(logits(*padded), expected)
+
+
+def test_the_vaes_bound_matches_scipys_densities():
+    model = SemiSupervisedVAE(4, 2, style=1, hidden=3, rngs=nnx.Rngs(1))
+    x, label, noise = np.float32([1, 0, 1, 1]), np.float32([0, 1]), np.float32([0.7])
+    mean, log_std = np.float64(model.encoder(np.concatenate([x, label])))
+    style = stats.norm(mean, np.exp(log_std))
+    divergence = style.expect(lambda h: style.logpdf(h) - stats.norm.logpdf(h))
+    logits = model.decoder(np.concatenate([mean + np.exp(log_std) * noise, label]))
+    expected = divergence - stats.bernoulli(expit(logits)).logpmf(x).sum()
+    close(model.negative_elbo(x, 1, noise), expected)
+
+
+def test_the_pretrained_resnet_recognises_rooms(shared):
+    archive = zipfile.ZipFile(shared("data/daquar/images.zip"))
+    try:
+        head = load_file(_download())
+    except InputError as error:
+        pytest.skip(str(error))
+    model = ResNet18.pretrained()
+    # The standard 11,689,512, less the classifier.
+    assert sum(x.size for x in jax.tree.leaves(nnx.state(model, nnx.Param))) == 11_176_512
+    pictures = [Image.open(io.BytesIO(archive.read(f"image{i}.jpg"))) for i in ROOMS]
+    features = nnx.jit(ResNet18.__call__)(model, np.stack([p.resize((224, 224)) for p in pictures]))
+    logits = features.mean((1, 2)) @ head["fc.weight"].T + head["fc.bias"]
+    assert logits.argmax(-1).tolist() == list(ROOMS.values())
+
+
+def test_other_weights_are_refused(tmp_path):
+    save_file({"conv1.weight": np.zeros(1, np.float32)}, tmp_path / "other.safetensors")
+    with pytest.raises(InputError, match="is not a ResNet-18"):
+        ResNet18.pretrained(tmp_path / "other.safetensors")

@@ -1,0 +1,125 @@
+import json
+
+import huggingface_hub
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from scipy.special import entr, softmax
+
+import cvljax
+from cvljax import train
+from cvljax.cli import main
+from cvljax.tasks import TASKS, VQA, SemisupVAE
+from cvljax.train import InputError
+from cvljax.train._batches import load, make_batch
+from cvljax.train._steps import Stepper, make_mesh
+from tests.files import write_images, write_mnist, write_tsv, write_vqa_cp
+from tests.helpers import close, normal
+
+SMALL = {"hidden": 16, "embedding": 4, "region_width": 8, "batch_size": 16}
+
+
+@pytest.mark.parametrize("kind", TASKS.values())
+def test_every_preset_makes_every_method(kind):
+    for method in kind.methods:
+        steps = [kind.from_preset(p, method=method).steps for p in ("quick", "cpu", "paper")]
+        assert steps == sorted(set(steps))
+
+
+@pytest.mark.parametrize(
+    "task",
+    [
+        VQA(method="counterfactual", ordinary_steps=0, search_steps=2, examples=64, **SMALL),
+        SemisupVAE(method="sparsemax", warm_steps=0, examples=60, hidden=8),
+    ],
+    ids=lambda task: task.name,
+)
+def test_one_device_and_four_give_the_same_loss_and_gradients(task):
+    data, found = load(task, None), []
+    for devices, size in ((1, 10), (4, 12)):
+        batch = make_batch(data.splits["train"], np.arange(10), size)
+        if "unlabelled" in batch.examples:
+            # Blank images tie all ten classes, so the first device has by far the most support.
+            batch.examples["unlabelled"][:3] = 0
+        stepper = Stepper(task, data.info, make_mesh(devices))
+        state, key = stepper.initial_state(0), stepper.key(0, "training")
+        found.append(jax.device_get(jax.jit(stepper.gradients)(state, key, batch)))
+    assert max(np.abs(g).max() for g in jax.tree.leaves(found[0][0])) > 0.01
+    close(found[1], found[0], atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("method", SemisupVAE.methods)
+def test_the_vaes_unlabelled_term_is_the_sum_over_all_digits(method):
+    task = SemisupVAE(method=method, hidden=8)
+    x, noise = np.float32(normal(0, 5, 6) > 0), normal(1, 5, 8)
+
+    @jax.jit
+    def compute():
+        model = task.build({"pixels": 6}, nnx.Rngs(0))
+        each = jax.vmap(lambda z: model.negative_elbo(x, z.repeat(5), noise), out_axes=1)
+        return task._unlabelled(model, x, noise), model.classifier(x), each(np.arange(10))
+
+    (bound, calls), scores, losses = compute()
+    probs = softmax(scores, -1) if method == "dense" else np.asarray(cvljax.sparsemax(scores))
+    close(bound, np.sum(probs * losses - entr(probs), -1) + np.log(10))
+    close(calls, (probs > 0).sum(-1))
+
+
+def test_the_vae_trains_on_idx_files_after_a_warm_start(tmp_path):
+    write_mnist(tmp_path / "data", 120)
+    flags = f"--data {tmp_path}/data --out {tmp_path}/run --log-every 20 --devices 1".split()
+    assert main(["train", "semisup-vae", "--preset", "quick", *flags]) == 0
+    rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
+    warm, first, second = (row for row in rows if row["split"] == "train")
+    assert "decoder_calls" not in warm
+    assert 1 <= first["decoder_calls"] <= 10
+    assert warm["loss"] < second["loss"] < first["loss"]
+
+
+@pytest.mark.parametrize("source", ["bottom-up", "scratch"])
+def test_vqa_learns_from_the_images_in_files(tmp_path, source):
+    (data := tmp_path / "data").mkdir()
+    write_vqa_cp(data)
+    if source == "bottom-up":
+        write_tsv(data / "trainval_resnet101_faster_rcnn_genome_36.tsv")
+        settings = {"method": "mixup", "answer_loss": "sigmoid"}
+    else:
+        write_images(tmp_path / "images.zip")
+        settings = {"method": "erm", "images": tmp_path / "images.zip", "encoder": "scratch"}
+    task = VQA(steps=150, learning_rate=0.01, dropout=0.0, image_size=32, **SMALL, **settings)
+    before = set(data.iterdir())
+    result = train.fit(task, tmp_path / "run", data=data, devices=1, verbose=False)
+    assert set(data.iterdir()) == before
+    assert result["metrics"]["test"]["accuracy"] == 100
+    assert result["metrics"]["test_shuffled"]["accuracy_yes_no"] == 100
+    assert result["metrics"]["test_shuffled"]["accuracy_other"] < 90
+    assert "accuracy_number" not in result["metrics"]["test"]
+    if source == "bottom-up":
+        for path in data.glob("*_train_*"):
+            path.unlink()
+        moved = data.rename(tmp_path / "test only")
+        again = train.evaluate(VQA, tmp_path / "run", data=moved, devices=1)
+        assert again["metrics"]["test"] == result["metrics"]["test"]
+
+
+def test_missing_images_and_weights_say_what_to_do(tmp_path, monkeypatch):
+    def offline(*args):
+        raise ConnectionError
+
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
+    write_vqa_cp(tmp_path)
+    with pytest.raises(InputError, match="--images, or pass --blind"):
+        VQA().load(tmp_path, None)
+    assert not VQA(blind=True).load(tmp_path, None).splits["val"][np.arange(3)]["regions"].any()
+    write_images(tmp_path / "images.zip", range(39))
+    with pytest.raises(InputError, match=r"lacks 1 of the 40 images.*The first is 39"):
+        VQA().load(tmp_path, None)
+    write_images(tmp_path / "images.zip")
+    with pytest.raises(InputError, match=r"(?s)could not be fetched.*--encoder scratch"):
+        VQA().load(tmp_path, None)
+
+
+def test_long_questions_are_not_cut_silently():
+    assert "cut to 4 words" in VQA(max_words=4, examples=20).load(None, None).notes[0]

@@ -1,0 +1,102 @@
+import json
+import statistics
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from cvljax.cli import main
+
+ROOT = Path(__file__).parent.parent
+TOY = "tests.toy:Toy"
+
+
+def read(path):
+    return json.loads(path.read_text())
+
+
+def test_train_and_evaluate_a_task_of_ones_own(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(["train", TOY, "--preset", "quick", "--method=clean", "--batch-size", "4"]) == 0
+    run = tmp_path / "runs" / "Toy-generated-quick-clean-seed0"
+    settings = read(run / "config.json")["settings"]
+    assert (settings["steps"], settings["learning_rate"], settings["batch_size"]) == (4, 0.5, 4)
+    assert "report.html" in capsys.readouterr().out
+    assert main(["evaluate", str(run), "--json"]) == 0
+    assert json.loads(capsys.readouterr().out) == read(run / "result.json")
+
+
+def test_compare_reports_mean_and_spread(tmp_path, capsys):
+    assert main(["compare", TOY, "--preset", "quick", "--seeds", "2", "--out", str(tmp_path)]) == 0
+    printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text("utf-8")
+    for method in ("noisy", "clean"):
+        results = [read(tmp_path / f"{method}-seed{seed}" / "result.json") for seed in (0, 1)]
+        losses = [result["metrics"]["test"]["loss"] for result in results]
+        figure = read(tmp_path / "comparison.json")["methods"][method]["metrics"]["test"]["loss"]
+        mean, std = statistics.mean(losses), statistics.stdev(losses)
+        assert figure == {"mean": pytest.approx(mean), "std": pytest.approx(std), "values": losses}
+        assert std > 0
+        shown = f"{mean:.2f} ± {std:.2f}" if mean >= 1 else f"{mean:.4f} ± {std:.4f}"
+        assert shown in printed
+        assert shown in page
+    assert read(tmp_path / "clean-seed0" / "config.json")["settings"]["learning_rate"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("train vqaa", "There is no task 'vqaa'"),
+        ("train absent:Task", "cannot be imported"),
+        ("train json:loads", "no subclass of cvljax.train.Task"),
+        ("train vqa --method dense", "counterfactual, erm, mixup, posterior"),
+        ("train vqa --preset slow", "no preset 'slow'"),
+        ("train vqa --steps 0", "steps must be positive"),
+        ("train vqa --dropout 1", "dropout must be in"),
+        ("train vqa --devices 0", "devices must be positive"),
+        ("train vqa --data absent", "absent does not exist"),
+        ("train vqa --data .", "has no questions"),
+        ("train semisup-vae --data .", "has no train-images-idx3-ubyte"),
+        ("compare vqa --method erm", "--methods"),
+        ("compare vqa --methods erm erm", "different methods"),
+        ("evaluate .", "not a run folder"),
+    ],
+)
+def test_bad_input_ends_with_status_2(command, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    assert main(command.split()) == 2
+    assert message in capsys.readouterr().err
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_lists_a_tasks_methods_and_flags(capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(["train", "vqa", "--help"])
+    assert stop.value.code == 0
+    printed = capsys.readouterr().out
+    assert all(word in printed for word in ("mixup", "--devices", "--search-steps", "--images"))
+
+
+def test_the_built_wheel_runs_elsewhere_on_virtual_devices(tmp_path):
+    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path)]
+    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path)
+    assert (tmp_path / "cvljax" / "py.typed").exists()
+    assert "cvljax.cli:main" in next(tmp_path.glob("*.dist-info/entry_points.txt")).read_text()
+    (tmp_path / "mine.py").write_text((ROOT / "tests" / "toy.py").read_text())
+    # `-m` puts the working folder first, so this is the wheel's copy.
+    command = [
+        sys.executable,
+        "-m",
+        "cvljax",
+        "train",
+        "mine:Toy",
+        "--devices",
+        "2",
+        "--out",
+        "run",
+    ]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert "<table>" in (tmp_path / "run" / "report.html").read_text("utf-8")

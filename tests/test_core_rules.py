@@ -1,0 +1,55 @@
+"""Rules that hold for the whole core."""
+
+import re
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import cvljax
+from cvljax import counterfactual as cf
+from cvljax.structures import Categorical
+
+
+def uses_everything(scores):
+    labels, mixture = np.zeros(2, int), cvljax.k_sparsemax(scores, 3)
+    loss = cf.make_loss(lambda s, batch: {"x": s}, lambda s, inputs, batch: inputs["x"].sum(-1))
+    results = [
+        cvljax.sparsemax(scores),
+        cvljax.entmax(scores, 1 + scores[0, 0]),
+        cvljax.sparsemax_loss(scores, labels),
+        cvljax.entmax_loss(scores, labels),
+        mixture.marginals,
+        cvljax.entropy(mixture),
+        Categorical().marginals(scores),
+        *(
+            reduce(lambda x, z: x[z], mixture, scores)
+            for reduce in (cvljax.expectation, cvljax.log_expectation, cvljax.map_support)
+        ),
+        loss(scores, cf.init_state(), jax.random.key(0), labels)[0],
+    ]
+    return sum(jnp.sum(result) for result in results)
+
+
+def rounded_products(fn):
+    """The matrix products that an accelerator would compute from rounded inputs."""
+    text = str(jax.make_jaxpr(jax.value_and_grad(fn))(np.ones((2, 200), np.float32)))
+    return len(re.findall(r"\bdot_general\[", text)) - text.count("precision=(Precision.HIGHEST")
+
+
+def test_no_product_is_left_at_default_precision():
+    assert rounded_products(uses_everything) == 0
+    assert rounded_products(lambda x: jnp.matmul(x, x.T, precision="highest").sum()) == 0
+    assert rounded_products(lambda x: (x @ x.T).sum()) > 0
+
+
+def test_there_is_no_host_callback():
+    assert "callback" not in str(jax.make_jaxpr(jax.grad(uses_everything))(np.ones((2, 5))))
+
+
+def test_importing_the_package_loads_the_core_alone():
+    heavy = ("flax", "optax", "orbax", "grain", "matplotlib", "rich", "cvljax.train")
+    code = f"import sys, cvljax; print([name for name in {heavy} if name in sys.modules])"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
