@@ -48,7 +48,7 @@ def parse(
     """Override two dataclasses' fields from one flat list of flags."""
     flat = tyro.conf.arg(name="")
     annotate: Any = Annotated
-    both: Any = tuple[annotate[type(options), flat], annotate[type(settings), flat]]  # type: ignore[valid-type]
+    both: Any = tuple[annotate[type(options), flat], annotate[type(settings), flat]]  # type: ignore[misc]
     parsed: tuple[Options, Settings] = tyro.cli(
         both, default=(options, settings), args=arguments, prog=program, description=description
     )

@@ -82,6 +82,7 @@ def check_inputs(
 
 
 def _leaf_masks(key: str, entry: Any, mask: Any) -> list[Array | None]:
+    tree: Any
     leaves, tree = jax.tree.flatten(entry)
     if mask is None or hasattr(mask, "shape"):
         masks = [mask] * len(leaves)

@@ -40,8 +40,11 @@ class GlobalBatch:
         """For each local row, the global index of another real row (itself, if it is alone)."""
         counts, rank = self._ranks()
         total = jnp.maximum(counts[-1], 1)
-        offset = jax.vmap(lambda k: jax.random.randint(k, (), 1, jnp.maximum(total, 2)))
-        partner_rank = (rank + offset(self.keys(key))) % total
+
+        def offset(key: Array) -> Array:
+            return jax.random.randint(key, (), 1, jnp.maximum(total, 2))
+
+        partner_rank = (rank + jax.vmap(offset)(self.keys(key))) % total
         return jnp.minimum(jnp.searchsorted(counts, partner_rank + 1), len(counts) - 1)
 
     def take(self, tree: Any, index: Array) -> Any:

@@ -5,6 +5,7 @@ import binascii
 import codecs
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -98,6 +99,6 @@ def _parse(place: str, cells: list[bytes]) -> Record:
             f"{place}: features has {features.size} numbers, which {count} boxes cannot share. "
             "Is the line cut short?"
         )
-    fractions = boxes.reshape(count, 4) / np.array([width, height] * 2, np.float32)
+    fractions: NDArray[Any] = boxes.reshape(count, 4) / np.array([width, height] * 2, np.float32)
     key = image_key(cells[0].decode(errors="replace"))
     return Record(key, features.reshape(count, -1), fractions, features.tobytes())

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import gzip
 import hashlib
+import io
 import lzma
 import os
 import re
@@ -12,7 +13,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, cast
 
 from cvljax._errors import InputError
 
@@ -88,7 +89,7 @@ class File:
 
     def digest(self) -> str:
         with self._open() as stream:
-            return hashlib.file_digest(stream, "sha256").hexdigest()  # type: ignore[arg-type]
+            return hashlib.file_digest(cast(io.BufferedIOBase, stream), "sha256").hexdigest()
 
 
 def _hidden(name: str) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from cvljax._errors import InputError
 from cvljax._terminal import progress_bar
@@ -46,7 +46,7 @@ def decode(file: File, content: bytes, size: int) -> NDArray[np.uint8]:
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{file} is not an image, or its header is damaged.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(f"{file} cannot be decoded: {error}.") from None
@@ -56,7 +56,7 @@ def decode(file: File, content: bytes, size: int) -> NDArray[np.uint8]:
 def _grid_boxes(cells: int) -> NDArray[np.float32]:
     side = math.isqrt(cells)
     y, x = np.divmod(np.arange(cells), side)
-    return (np.stack([x, y, x + 1, y + 1], axis=1) / side).astype(np.float32)
+    return np.array(np.stack([x, y, x + 1, y + 1], axis=1) / side, np.float32)
 
 
 def read_images(

@@ -97,8 +97,8 @@ def _write(folder: Path, records: Iterable[Record]) -> None:
     digests = []
     with (folder / "features").open("wb") as features, (folder / "boxes").open("wb") as boxes:
         for record in records:
-            features.write(np.ascontiguousarray(record.features))
-            boxes.write(np.ascontiguousarray(record.boxes, "<f4"))
+            features.write(np.ascontiguousarray(record.features).data)
+            boxes.write(np.ascontiguousarray(record.boxes, "<f4").data)
             counts[record.key] = len(record.features)
             digests.append(record.key.encode() + hashlib.sha256(record.identity).digest())
     index = {

@@ -75,6 +75,6 @@ def generate_scenes(examples: int) -> tuple[dict[str, list[Question]], Regions]:
         {str(row): row for row in range(len(scenes))},
         np.arange(len(scenes) + 1) * _OBJECTS,
         features,
-        boxes,
-        hashlib.sha256(features).hexdigest(),
+        boxes.astype(np.float32),
+        hashlib.sha256(features.data).hexdigest(),
     )

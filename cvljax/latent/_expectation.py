@@ -108,7 +108,7 @@ def _over_support(
 ) -> Any:
     outcomes = None
     if isinstance(distribution, Mixture):
-        distribution, outcomes = distribution.probs, jnp.asarray(distribution.outcomes)
+        outcomes, distribution = jnp.asarray(distribution.outcomes), distribution.probs
     probs = as_float(distribution, "distribution")
     if probs.ndim != 2 or probs.size == 0:
         raise ValueError(

@@ -67,8 +67,9 @@ def reduce_support(
     call = hoisted.call
     plan = _Plan(reduction, lambda *a: jax.tree.leaves(call(*a)), values, chunk_size, hoisted.axes)
     # Cast here, so that gradients are summed over devices once, outside the loop.
-    sharded = vary((probs, outcomes, leaves), plan.axes)
-    results = _reduce(plan, _Operands(*sharded, [jnp.asarray(c) for c in hoisted.consts]))
+    probs, outcomes, leaves = vary((probs, outcomes, leaves), plan.axes)
+    consts = [jnp.asarray(c) for c in hoisted.consts]
+    results = _reduce(plan, _Operands(probs, outcomes, leaves, consts))
     return jax.tree.unflatten(
         out_tree,
         [r.astype(reduction.dtype(probs, v)) for r, v in zip(results, values, strict=True)],

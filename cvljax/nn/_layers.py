@@ -70,7 +70,8 @@ class GRU(nnx.Module):
 
         projected = self.from_input(jnp.where(mask[..., None], x, 0).swapaxes(0, 1))
         start = jnp.zeros((len(x), self.from_state.in_features), projected.dtype)
-        return lax.scan(step, vary(start, varying_axes(projected)), (projected, mask.T))[0]
+        last: Array = lax.scan(step, vary(start, varying_axes(projected)), (projected, mask.T))[0]
+        return last
 
 
 class PatchEncoder(nnx.Module):

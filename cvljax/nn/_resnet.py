@@ -97,7 +97,7 @@ class ResNet18(nnx.Module):
             return jnp.asarray(value, blank.dtype)
 
         model = nnx.merge(graph, jax.tree_util.tree_map_with_path(fill, state))
-        model.eval()
+        model.eval()  # type: ignore[no-untyped-call]
         return model
 
 

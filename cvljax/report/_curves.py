@@ -49,7 +49,8 @@ def _plot(logs: dict[str, list[Log]], split: str, name: str) -> Curve:
         if not by_step:
             continue
         steps, colour = sorted(by_step), _COLOURS[index % len(_COLOURS)]
-        mean, low, high = ([f(by_step[step]) for step in steps] for f in (np.mean, min, max))
+        values = [by_step[step] for step in steps]
+        mean, low, high = np.array([(np.mean(v), min(v), max(v)) for v in values]).T
         axes.plot(steps, mean, color=colour, label=method, marker="." if len(steps) < 20 else "")
         axes.fill_between(steps, low, high, color=colour, alpha=0.15, linewidth=0)
     axes.set_xlabel("step")

@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from cvljax._arrays import as_float, broadcast, check_range
 from cvljax._tracing import vary, varying_axes
 from cvljax.simplex._entmax_solve import solve_gentle, solve_steep
-from cvljax.simplex._rows import normalise, row_peak, row_sum, to_rows
+from cvljax.simplex._rows import nan_if_bad, normalise, row_peak, row_sum, to_rows
 from cvljax.simplex._sparsemax import project
 from cvljax.simplex._tsallis import bend, log_on_support
 
@@ -100,7 +100,8 @@ def _apply_jacobian(probs: Array, alpha: Array | float, tangent: Array) -> Array
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _fixed(rows: Array, alpha: float) -> Array:
     solve = solve_gentle if alpha <= 2 else solve_steep
-    return solve(rows - row_peak(rows), alpha - 1)
+    peak = row_peak(rows)
+    return nan_if_bad(solve(rows - peak, alpha - 1), rows, peak)
 
 
 @_fixed.defjvp
@@ -111,14 +112,15 @@ def _fixed_jvp(alpha: float, primals: tuple[Array], tangents: tuple[Array]) -> t
 
 @jax.custom_jvp
 def _learned(rows: Array, alpha: Array) -> Array:
-    z, a = rows - row_peak(rows), alpha - 1
+    peak = row_peak(rows)
+    z, a = rows - peak, alpha - 1
     gentle = solve_gentle(z, jnp.minimum(a, 1))
     probs: Array = lax.cond(
         jnp.any(a > 1),
         lambda: jnp.where(a > 1, solve_steep(z, jnp.maximum(a, 1)), gentle),
         lambda: gentle,
     )
-    return probs
+    return nan_if_bad(probs, rows, peak)
 
 
 @_learned.defjvp

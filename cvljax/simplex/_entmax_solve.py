@@ -27,7 +27,7 @@ def solve_gentle(z: Array, a: Array | float) -> Array:
     The total weight to the power `a` is convex and nearly linear in the threshold, so
     Newton's method rises to the root without overshooting; for softmax it takes one step.
     """
-    tolerance = 4 * jnp.finfo(z.dtype).eps
+    tolerance = 4 * jnp.finfo(z.dtype).eps  # type: ignore[no-untyped-call]
 
     def newton(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         steps, tau, active = carry
@@ -90,7 +90,7 @@ def solve_steep(z: Array, a: Array | float) -> Array:
         steps, q, active = carry
         weights, slopes = weights_and_slopes(q)
         proposal = q - (row_sum(weights) - 1) / row_sum(slopes)
-        proposal = jnp.maximum(proposal, jnp.finfo(z.dtype).tiny)
+        proposal = jnp.maximum(proposal, jnp.finfo(z.dtype).tiny)  # type: ignore[no-untyped-call]
         active &= proposal < q
         return steps + 1, jnp.where(active, proposal, q), active
 

@@ -44,6 +44,12 @@ def row_peak(x: Array) -> Array:
     return jnp.where(peak == -jnp.inf, 0, peak)
 
 
+def nan_if_bad(values: Array, rows: Array, peak: Array) -> Array:
+    """`values`, with NaN for each of `rows` that holds NaN or +inf."""
+    # On large arrays, XLA's CPU kernels drop a NaN from a maximum. They keep it in a sum.
+    return jnp.where(jnp.isnan(row_sum(jnp.abs(rows))) | (peak == jnp.inf), jnp.nan, values)
+
+
 def normalise(weights: Array, total: Array) -> Array:
     """Divide by each row's total; an empty row stays zero."""
     return weights / jnp.where(total == 0, 1, total)

@@ -6,7 +6,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
 from cvljax._arrays import as_float
-from cvljax.simplex._rows import normalise, row_peak, row_sum, to_rows
+from cvljax.simplex._rows import nan_if_bad, normalise, row_peak, row_sum, to_rows
 
 # Rows this wide first solve the problem on the maxima of groups of scores.
 _COARSEN_FROM = 128
@@ -59,7 +59,7 @@ def _threshold(x: Array) -> tuple[Array, Array, Array]:
     else:
         peak = row_peak(x)
         tau = jnp.full_like(peak, -1)
-    tolerance = 4 * jnp.finfo(x.dtype).eps
+    tolerance = 4 * jnp.finfo(x.dtype).eps  # type: ignore[no-untyped-call]
 
     def mass_above(tau: Array) -> Array:
         return row_sum(jnp.maximum(x - peak - tau, 0))
@@ -85,7 +85,7 @@ def _threshold(x: Array) -> tuple[Array, Array, Array]:
 @jax.custom_jvp
 def _project(x: Array) -> Array:
     peak, tau, mass = _threshold(x)
-    return normalise(jnp.maximum(x - peak - tau, 0), mass)
+    return normalise(jnp.maximum(x - peak - tau, 0), nan_if_bad(mass, x, peak))
 
 
 @_project.defjvp

@@ -64,7 +64,8 @@ def k_sparsemax(
 
     # Shared scores must vary like the rest, or their marginals would be summed over devices.
     wide = vary(jax.tree.map(widen, scores), varying_axes((scores, lengths)))
-    best, pull_back, (outcomes, covered) = jax.vjp(candidates, wide, has_aux=True)
+    linearised = jax.vjp(candidates, wide, has_aux=True)
+    best, pull_back, (outcomes, covered) = linearised
     probs = sparsemax(best)
     # A score's gradient is its outcome's indicators, so this is the sum of p(z) a(z).
     (marginals,) = pull_back(probs)

@@ -49,22 +49,36 @@ class SemisupVAE(Task):
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {"steps": 60, "warm_steps": 20, "eval_every": 20, "hidden": 32, "examples": 600},
         # 100 epochs of the 5,000 labelled images, then 200 of the 45,000 others.
-        "paper": {"steps": 7900 + 140_800, "warm_steps": 7900, "eval_every": 704},
+        "paper": {
+            "steps": 7900 + 140_800,
+            "warm_steps": 7900,
+            "eval_every": 704,
+            "learning_rate": 5e-4,
+            "final_rate_share": 1.0,
+            "classification_weight": 1.0,
+            "unlabelled_weight": 9.0,
+        },
         "paper/dense": {"learning_rate": 1e-3},
     }
 
-    steps: int = 20_000
+    steps: int = 15_000
     """The number of updates, the warm start included."""
     batch_size: int = 64
     """Labelled images per update, and as many unlabelled ones."""
-    learning_rate: float = 5e-4
-    """Adam's rate after the warm start."""
+    learning_rate: float = 1e-3
+    """Adam's rate when the warm start ends."""
+    final_rate_share: float = 0.02
+    """The rate then falls along a cosine to this share of itself; 1 keeps it constant."""
     eval_every: int = 1000
     """Steps between validations. The lowest loss chooses the weights that are reported."""
     warm_steps: int = 3000
     """The first updates, which use the labelled images alone."""
     warm_learning_rate: float = 1e-3
     """Adam's rate in the warm start."""
+    classification_weight: float = 50.0
+    """The weight of the labels' loss. At 1, a young decoder's mistakes outvote the labels."""
+    unlabelled_weight: float = 1.0
+    """The weight of an unlabelled image's bound against a labelled one's."""
     weight_decay: float = 1e-5
     """The L2 penalty."""
     labelled: float = 0.1
@@ -79,7 +93,8 @@ class SemisupVAE(Task):
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "warm_learning_rate", "labelled", "hidden", "style", "examples")
-        require_range(self, 0, math.inf, "warm_steps", "weight_decay")
+        weights = ("weight_decay", "classification_weight", "unlabelled_weight")
+        require_range(self, 0, math.inf, "warm_steps", "final_rate_share", *weights)
         require_range(self, 0, 1, "labelled")
 
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
@@ -112,7 +127,9 @@ class SemisupVAE(Task):
             notes.append(f"The run ends within the warm start of {self.warm_steps} steps.")
         return Data(
             {
-                "train": _Pairs(train.pixels[rest], Images(*(x[labelled] for x in train))),
+                "train": _Pairs(
+                    train.pixels[rest], Images(train.pixels[labelled], train.labels[labelled])
+                ),
                 "val": {"image": train.pixels[val], "label": train.labels[val]},
                 "test": {"image": test.pixels, "label": test.labels},
             },
@@ -125,7 +142,11 @@ class SemisupVAE(Task):
         return SemiSupervisedVAE(info["pixels"], style=self.style, hidden=self.hidden, rngs=rngs)
 
     def optimizer(self) -> optax.GradientTransformation:
-        rates = [optax.constant_schedule(r) for r in (self.warm_learning_rate, self.learning_rate)]
+        after = max(self.steps - self.warm_steps, 1)
+        rates = [
+            optax.constant_schedule(self.warm_learning_rate),
+            optax.cosine_decay_schedule(self.learning_rate, after, self.final_rate_share),
+        ]
         return optax.chain(
             optax.add_decayed_weights(self.weight_decay),
             # Moments from the warm start are far too small for the unlabelled term's gradients.
@@ -142,8 +163,8 @@ class SemisupVAE(Task):
 
         warm, zeros = step.number < self.warm_steps, jnp.zeros_like(supervised)
         bound, calls = lax.cond(warm, lambda: (zeros, zeros), unlabelled)
-        metrics = {"accuracy": accuracy, "decoder_calls": (calls, ~warm)}
-        return Output(supervised + (1 / self.labelled - 1) * bound, metrics)
+        metrics: dict[str, Any] = {"accuracy": accuracy, "decoder_calls": (calls, ~warm)}
+        return Output(supervised + self.unlabelled_weight * bound, metrics)
 
     def evaluate(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
         """The training objective, with each image as both the labelled and the unlabelled one."""
@@ -151,7 +172,7 @@ class SemisupVAE(Task):
         supervised, accuracy = self._labelled(model, x, noise, batch["label"])
         bound, calls = self._unlabelled(model, x, noise)
         metrics = {"accuracy": accuracy, "decoder_calls": calls, "negative_elbo": bound}
-        return Output(supervised + (1 / self.labelled - 1) * bound, metrics)
+        return Output(supervised + self.unlabelled_weight * bound, metrics)
 
     def _draw(self, images: Array, keys: Array, stream: int) -> tuple[Array, Array]:
         """Freshly binarised pixels, and the noise of the style."""
@@ -172,7 +193,8 @@ class SemisupVAE(Task):
         else:
             mistake = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
         accuracy = 100.0 * (jnp.argmax(scores, -1) == labels)
-        return model.negative_elbo(x, labels, noise) + mistake, accuracy
+        loss = model.negative_elbo(x, labels, noise) + self.classification_weight * mistake
+        return loss, accuracy
 
     def _unlabelled(self, model: SemiSupervisedVAE, x: Array, noise: Array) -> tuple[Array, Array]:
         """The negative ELBO under a uniform prior over the digit, and the decoder's calls."""

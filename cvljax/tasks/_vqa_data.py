@@ -105,7 +105,7 @@ class VQAData(Task):
             examples[name] = _Examples(columns, images[name], regions, regions.most)
             digest.update("\n".join(question.image for question in questions).encode())
             for column in columns.values():
-                digest.update(column)
+                digest.update(column.data)
         if path is not None and "test" in examples:
             # What this costs in accuracy is what the model gains from the images.
             shuffled = np.random.default_rng(0).permutation(images["test"])
@@ -132,11 +132,12 @@ class VQAData(Task):
     def _read(
         self, path: Path | None, for_training: bool
     ) -> tuple[Splits, Regions, str, list[str]]:
+        notes: list[str] = []
         if path is None:
             if self.images is not None:
                 raise InputError("--images needs --data, the folder with the questions.")
             splits, regions = generate_scenes(self.examples)
-            source, notes = "generated", []
+            source = "generated"
         else:
             with find_files(path) as files:
                 splits, notes = read_splits(

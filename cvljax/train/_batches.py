@@ -65,7 +65,7 @@ def load(task: Task, location: Location | None, info: dict[str, Any] | None = No
             except ValueError as error:
                 raise InputError(str(error)) from None
             for column in jax.tree.leaves(columns):
-                digest.update(np.ascontiguousarray(column).view(np.uint8))
+                digest.update(np.ascontiguousarray(column).view(np.uint8).data)
         if not len(split):
             raise InputError(f"The split {name} has no examples.")
         digest.update(f"{name} {len(split)}".encode())
@@ -79,9 +79,9 @@ class Batch(NamedTuple):
     """A global batch, padded so that the devices can share it."""
 
     examples: Any
-    places: NDArray[np.int32]
+    places: Any
     """What each row's random key is made from."""
-    where: NDArray[np.bool_]
+    where: Any
 
 
 def make_batch(split: Split, rows: NDArray[np.int64], size: int, first_place: int = 0) -> Batch:

@@ -49,6 +49,11 @@ def make_mesh(devices: int | None) -> Mesh:
     return Mesh(np.array(present[:count]), (_AXIS,), axis_types=(AxisType.Auto,))
 
 
+def _split(model: nnx.Module) -> tuple[Any, Weights]:
+    graph, *parts = nnx.split(model, nnx.Param, ...)
+    return graph, Weights(*parts)
+
+
 def _totals(output: Output, where: Array) -> Totals:
     """Each metric's sum and count over this device's real rows."""
     if not isinstance(output, Output):
@@ -99,12 +104,11 @@ class Stepper:
         model = self.task.build(self._info, nnx.Rngs(key))
         for mode in ("train", "eval"):
             getattr(model, mode)()
-            self._graphs[mode], params, buffers = nnx.split(model, nnx.Param, ...)
-        weights, optimizer = Weights(params, buffers), self.task.optimizer().init(params)
+            self._graphs[mode], weights = _split(model)
+        optimizer = self.task.optimizer().init(weights.params)
         state = TrainState(jnp.zeros((), jnp.int32), weights, optimizer, self.task.init_state())
         # A weakly typed start would make the second step compile again.
-        state = jax.tree.map(_strongly_typed, state)
-        return state
+        return TrainState(*jax.tree.map(_strongly_typed, state))
 
     def key(self, seed: int, purpose: str) -> Array:
         stream = ("model", "training", "evaluation").index(purpose)
@@ -135,7 +139,7 @@ class Stepper:
                 model = self.model(Weights(params, state.weights.buffers), "train")
                 output = self.task.loss(model, batch.examples, step)
                 totals = _totals(output, batch.where)
-                buffers = nnx.split(model, nnx.Param, ...)[2]
+                buffers = _split(model)[1].buffers
                 carried = state.task if output.state is None else output.state
                 return totals["loss"][0] / count, (totals, buffers, carried)
 

@@ -17,6 +17,9 @@ from cvljax.nn._resnet import _download
 from cvljax.train import InputError
 from tests.helpers import close, normal
 
+# DAQUAR's images of ImageNet's dining table, studio couch, library and microwave.
+ROOMS = {1355: 532, 1295: 831, 110: 624, 845: 651}
+
 
 def test_gru_matches_a_plain_loop():
     gru, x = GRU(2, 3, rngs=nnx.Rngs(0)), normal(0, 4, 2)

@@ -102,18 +102,27 @@ def test_entmax_matches_root_finding_with_one_alpha_per_row(width):
 
 
 @every_mapping
-@pytest.mark.parametrize("width", [3, 1100])
+@pytest.mark.parametrize("width", [3, 100, 5000])
 def test_a_bad_row_affects_itself_alone(mapping, width):
-    scores = np.tile(normal(0, width, scale=0.3), (5, 1))
-    scores[1], scores[2, -1], scores[3, 1] = -INF, NAN, INF
+    # Large arrays get other kernels than small ones, with other habits around NaN.
+    scores = np.tile(normal(0, width, scale=0.3), (64, 1))
+    scores[1], scores[2, -1], scores[3, 1], scores[5, 1] = -INF, NAN, INF, NAN
     scores[4] = np.linspace(1e8, 2e8, width)
     probs, pull_back = jax.vjp(jax.jit(mapping), scores)
-    (grads,) = pull_back(normal(1, 5, width))
+    (grads,) = pull_back(normal(1, 64, width))
     close(probs[0].sum(), 1)
     assert np.isfinite(grads[0]).all()
     close((probs[1], grads[1]), (np.zeros(width),) * 2, atol=0)
-    assert np.isnan(probs[2:4]).all()
+    assert np.isnan(np.asarray(probs)[[2, 3, 5]]).all()
     close(probs[4], np.arange(width) == width - 1, atol=0)
+
+
+@pytest.mark.parametrize("loss", [sparsemax_loss, entmax_loss])
+def test_a_bad_row_gives_a_loss_of_nan(loss):
+    scores = normal(0, 64, 5000)
+    scores[1, 7], scores[2, 7] = NAN, INF
+    losses = jax.jit(loss)(scores, np.zeros(64, int))
+    assert np.flatnonzero(np.isnan(losses)).tolist() == [1, 2]
 
 
 @every_mapping
