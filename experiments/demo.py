@@ -15,7 +15,7 @@ def main() -> None:
     print("1. VQA on generated scenes. Each question's usual answer changes in the test split.")
     small = {"steps": 400, "hidden": 48, "embedding": 16, "region_width": 0, "dropout": 0.0}
     methods = ("erm", "mixup", "posterior", "counterfactual")
-    tasks = [VQA(method=method, region_dropout=0.0, examples=4000, **small) for method in methods]
+    tasks = [VQA(method=method, examples=4000, **small) for method in methods]
     report.print_summary(train.compare(tasks, out / "vqa", seeds=SEEDS))
 
     print("\n2. A VAE on generated digits. A dense sum over the digit would take 10 decoder calls.")

@@ -12,7 +12,6 @@ from flax import nnx
 from jax import Array
 
 from cvljax import counterfactual as cf
-from cvljax._errors import InputError
 from cvljax.data._question import ANSWER_TYPES
 from cvljax.data._vocabulary import PADDING
 from cvljax.nn import UpDn
@@ -38,7 +37,8 @@ class Model(nnx.Module):
         elif task.region_width:
             layers = [nnx.Linear(len(info["mean"]), width, rngs=rngs)]
         self.project = nnx.data(layers)
-        self.region_dropout = task.region_dropout
+        usual = 0.6 if info["source"] == "resnet18" else 0.0
+        self.region_dropout = usual if task.region_dropout is None else task.region_dropout
         self.updn = UpDn(
             len(info["words"]),
             len(info["answers"]),
@@ -96,7 +96,10 @@ class VQA(VQAData):
             "steps": 24_390,
             "eval_every": 813,
             "batch_size": 512,
+            "algorithm": "adamax",
             "learning_rate": 2e-3,
+            "final_rate_share": 1.0,
+            "weight_decay": 0.0,
             "hidden": 1024,
             "embedding": 300,
             "region_width": 0,
@@ -116,8 +119,14 @@ class VQA(VQAData):
     """The number of updates."""
     batch_size: int = 64
     """Questions per update, over all devices."""
-    learning_rate: float = 5e-3
-    """Adamax's rate."""
+    algorithm: Literal["adam", "adamax"] = "adam"
+    """The optimiser."""
+    learning_rate: float = 3e-3
+    """The first step's rate."""
+    final_rate_share: float = 0.02
+    """The rate falls along a cosine to this share of itself; 1 keeps it constant."""
+    weight_decay: float = 0.1
+    """Decoupled weight decay, on the matrices."""
     eval_every: int = 100
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     max_gradient_norm: float = 0.25
@@ -128,8 +137,8 @@ class VQA(VQAData):
     """The width of a word embedding."""
     region_width: int = 64
     """Regions are first projected to this width, which saves time; 0 keeps theirs."""
-    region_dropout: float = 0.0
-    """The dropout rate of the regions' features."""
+    region_dropout: float | None = None
+    """The dropout rate of the regions' features; by default 0.6 for the ResNet's, else 0."""
     attention_dropout: float = 0.0
     """The dropout rate before the attention scores."""
     dropout: float = 0.5
@@ -160,13 +169,12 @@ class VQA(VQAData):
         require_positive(
             self, "max_gradient_norm", "hidden", "embedding", "prior", "window", "clip"
         )
-        require_range(self, 0, 1, "region_dropout", "attention_dropout", "dropout", "eps")
+        require_range(self, 0, 1, "attention_dropout", "dropout", "eps")
+        if self.region_dropout is not None:
+            require_range(self, 0, 1, "region_dropout")
         counts = ("region_width", "ordinary_steps", "search_steps")
         require_range(self, 0, math.inf, "lam", "search_rate", *counts)
-        if self.answer_loss not in ("softmax", "sigmoid"):
-            raise InputError(f"answer_loss must be softmax or sigmoid, not {self.answer_loss!r}.")
-        if self.intervene_on not in _MODALITIES:
-            raise InputError(f"intervene_on must be one of {', '.join(_MODALITIES)}.")
+        require_range(self, 0, math.inf, "final_rate_share", "weight_decay")
 
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Model:
         return Model(self, info, rngs)
@@ -175,9 +183,12 @@ class VQA(VQAData):
         return cf.init_state(cf.BetaPosterior(self.prior, self.prior, self.window))
 
     def optimizer(self) -> optax.GradientTransformation:
-        return optax.chain(
-            optax.clip_by_global_norm(self.max_gradient_norm), optax.adamax(self.learning_rate)
+        update = {"adam": optax.adamw, "adamax": optax.adamaxw}[self.algorithm](
+            optax.cosine_decay_schedule(self.learning_rate, self.steps, self.final_rate_share),
+            weight_decay=self.weight_decay,
+            mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
         )
+        return optax.chain(optax.clip_by_global_norm(self.max_gradient_norm), update)
 
     def _objective(self) -> cf.ERM | cf.Mixup | cf.Posterior:
         if self.method in ("erm", "mixup"):

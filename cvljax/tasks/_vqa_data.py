@@ -77,8 +77,6 @@ class VQAData(Task):
         require_range(self, 0, 1, "held_out")
         if self.image_size % _CELL:
             raise InputError(f"image_size must be a multiple of {_CELL}, not {self.image_size}.")
-        if self.encoder not in ("resnet18", "scratch"):
-            raise InputError(f"encoder must be resnet18 or scratch, not {self.encoder!r}.")
 
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
         splits, regions, source, notes = self._read(path, for_training=info is None)

@@ -3,9 +3,10 @@
 import abc
 import dataclasses
 import math
+import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, Literal, Protocol, Self
 
 import numpy as np
 import optax
@@ -126,6 +127,11 @@ class Task(abc.ABC):
             raise InputError(
                 f"{self.name} has no method {self.method!r}. Choose from {', '.join(self.methods)}."
             )
+        for name, hint in typing.get_type_hints(type(self)).items():
+            choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else None
+            if choices and getattr(self, name) not in choices:
+                listed = " or ".join(map(str, choices))
+                raise InputError(f"{name} must be {listed}, not {getattr(self, name)!r}.")
         require_positive(self, "steps", "batch_size", "learning_rate", "eval_every")
 
     @classmethod
