@@ -22,13 +22,15 @@ def progress_bar(
     """Yield a function that takes the amount done and a short status."""
     with progress.Progress(
         progress.TextColumn("{task.description}", markup=False),
-        progress.BarColumn(bar_width=20),
+        progress.BarColumn(bar_width=12),
         progress.MofNCompleteColumn(),
         progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        # On a narrow terminal, the status alone is cut.
         progress.TextColumn(
-            "{task.fields[status]}", markup=False, table_column=Column(no_wrap=True)
+            "{task.fields[status]}", markup=False, table_column=Column(no_wrap=True, ratio=1)
         ),
         console=_console,
+        expand=True,
         disable=not show,
         refresh_per_second=4,
     ) as bar:

@@ -6,14 +6,15 @@ from pathlib import Path
 from cvljax import report, train
 from cvljax.tasks import VQA, SemisupVAE
 
-SEEDS = 2
+SEEDS = 3
 
 
 def main() -> None:
     # A new folder each time: the point is to watch it train.
     out = next(path for n in itertools.count(1) if not (path := Path(f"runs/demo-{n}")).exists())
     print("1. VQA on generated scenes. Each question's usual answer changes in the test split.")
-    small = {"steps": 400, "hidden": 48, "embedding": 16, "region_width": 0, "dropout": 0.0}
+    small = {"steps": 1000, "hidden": 48, "embedding": 16, "region_width": 0, "dropout": 0.0}
+    small |= {"learning_rate": 0.01, "eval_every": 250}
     methods = ("erm", "mixup", "posterior", "counterfactual")
     tasks = [VQA(method=method, examples=4000, **small) for method in methods]
     report.print_summary(train.compare(tasks, out / "vqa", seeds=SEEDS))

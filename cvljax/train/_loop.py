@@ -75,7 +75,7 @@ class Logging:
 
 
 def _describe(metrics: dict[str, float], prefix: str) -> str:
-    shown = [name for name in ("loss", "accuracy", "decoder_calls") if name in metrics]
+    shown = [name for name in ("accuracy", "decoder_calls", "loss") if name in metrics]
     return "  ".join([prefix, *(f"{name} {metrics[name]:.4g}" for name in shown)])
 
 
@@ -93,7 +93,7 @@ class Loop:
     ) -> None:
         self._run, self._checkpoints, self._data, self._logging = run, checkpoints, data, logging
         self._task = task = stepper.task
-        self._title = f"{task.name} {task.method} seed {seed}"
+        self._title = f"{task.method}, seed {seed}"
         self._stepper, self._seed, self._key = stepper, seed, stepper.key(seed, "training")
         state = stepper.initial_state(seed)
         size, devices = task.batch_size, stepper.mesh.size
