@@ -19,7 +19,7 @@ class Question(NamedTuple):
 def image_key(name: str | int) -> str:
     """What an image's id and its file name share: 42 for COCO_val2014_000000000042.jpg."""
     stem = IMAGE_SUFFIX.sub("", re.split(r"[/\\]", str(name).strip().lower())[-1])
-    number = re.fullmatch(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)", stem)
+    number = re.fullmatch(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)(?:\.0+)?", stem)
     return number[1] if number else stem
 
 

@@ -46,6 +46,8 @@ def _field(place: str, record: dict[str, Any], name: str, *kinds: type) -> Any:
     value = record.get(name)
     if value is None:
         raise InputError(f"{place}: {name} is missing.")
+    if isinstance(value, float) and value.is_integer():  # As pandas may write an id.
+        value = int(value)
     if type(value) not in kinds:
         raise InputError(f"{place}: {name} cannot be {repr(value)[:60]}.")
     if value == [] or (isinstance(value, str) and not value.strip()):

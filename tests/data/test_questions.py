@@ -72,6 +72,16 @@ def test_a_bad_record_is_named(tmp_path, kind, change, message):
         read(tmp_path)
 
 
+def test_ids_written_with_a_decimal_point(tmp_path):
+    write_vqa_cp(tmp_path)
+    expected = read(tmp_path)[0]
+    records = vqa_records(range(30))["questions"]
+    for record in records:
+        record.update(question_id=float(record["question_id"]), image_id=f"{record['image_id']}.0")
+    (tmp_path / "vqacp_v2_train_questions.json").write_text(json.dumps(records))
+    assert read(tmp_path)[0] == expected
+
+
 def test_cut_short_and_missing_json_files(tmp_path):
     write_vqa_cp(tmp_path)
     path = tmp_path / "vqacp_v2_test_annotations.json"
