@@ -14,6 +14,10 @@ def is_float(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
+def is_differentiable(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
 def as_float(x: ArrayLike, name: str) -> Array:
     """`x` as a floating-point array; integers take JAX's default float type."""
     x = jnp.asarray(x)
@@ -24,7 +28,8 @@ def as_float(x: ArrayLike, name: str) -> Array:
 
 def working_type(dtype: DTypeLike) -> np.dtype[Any]:
     """The type to compute in: float32 for half precision, otherwise `dtype` itself."""
-    return np.dtype(np.float64 if dtype == np.float64 else np.float32)
+    wide = dtype in (np.float64, np.complex64, np.complex128)
+    return np.dtype(dtype if wide else np.float32)
 
 
 def widen(x: Array) -> Array:

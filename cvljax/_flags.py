@@ -6,6 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 import tyro
 
+from cvljax._errors import InputError
+
 Options = TypeVar("Options")
 Settings = TypeVar("Settings")
 
@@ -46,6 +48,8 @@ def parse(
     program: str, description: str, options: Options, settings: Settings, arguments: list[str]
 ) -> tuple[Options, Settings]:
     """Override two dataclasses' fields from one flat list of flags."""
+    if taken := sorted(set(vars(options)) & set(vars(settings))):
+        raise InputError(f"A task's setting may not be named {taken[0]}, like the command's flag.")
     flat = tyro.conf.arg(name="")
     annotate: Any = Annotated
     both: Any = tuple[annotate[type(options), flat], annotate[type(settings), flat]]  # type: ignore[misc]

@@ -5,10 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_float, batch_size, check_range, expand_like, is_float, widen
+from cvljax._arrays import as_float, as_mask, batch_size, check_range, expand_like, is_float, widen
 
 Modalities = Mapping[str, Any]
 
@@ -27,7 +28,7 @@ def intervene(
       u x + (1 - u) x' & \text{otherwise} \end{cases}$$
 
     Floating-point leaves are mixed. The others (masks, lengths, keys) stay factual, and so
-    do values that are not finite.
+    does any value that is not finite, or whose partner's is not.
 
     Args:
         factual: One entry per modality: an array or a pytree, with a leading batch axis.
@@ -93,7 +94,7 @@ def _leaf_masks(key: str, entry: Any, mask: Any) -> list[Array | None]:
             raise ValueError(
                 f"partner_mask[{key!r}] must be an array, or a pytree like factual[{key!r}]."
             ) from None
-    arrays = [None if m is None else jnp.asarray(m).astype(bool) for m in masks]
+    arrays = [None if m is None else as_mask(m, np.shape(m), "partner_mask") for m in masks]
     for leaf, m in zip(leaves, arrays, strict=True):
         if m is not None and is_float(leaf) and leaf.shape[: m.ndim] != m.shape:
             raise ValueError(
@@ -116,7 +117,7 @@ def mix(
         if not is_float(x):
             return x
         wide = widen(x)
-        keep = ~jnp.isfinite(x)
+        keep = ~(jnp.isfinite(x) & jnp.isfinite(other))
         if mask is not None:
             keep |= ~expand_like(mask, x)
         if threshold is not None:

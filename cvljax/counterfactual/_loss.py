@@ -42,7 +42,7 @@ class Info(NamedTuple):
 
 class Loss(Protocol):
     def __call__(
-        self, params: Any, state: State, key: Array, batch: Any, *, where: ArrayLike | None = None
+        self, params: Any, state: State, key: Array, batch: Any, where: ArrayLike | None = None
     ) -> tuple[Array, tuple[State, Info]]: ...
 
 
@@ -62,7 +62,7 @@ def make_loss(
 ) -> Loss:
     """Turn a model, cut where its inputs are to be mixed, into a pure training loss.
 
-    The result is `(params, state, key, batch, *, where=None) -> (loss, (state, info))`, ready
+    The result is `(params, state, key, batch, where=None) -> (loss, (state, info))`, ready
     for `jax.value_and_grad(..., has_aux=True)`. It draws partners from the batch, updates the
     posterior and alternates with ordinary steps. The encoder runs once per call. Every leaf
     of `batch` has a leading batch axis, and `where` is false for rows that are padding.
@@ -70,7 +70,9 @@ def make_loss(
     Args:
         encode: `(params, batch) -> {modality: embeddings}`.
         log_prob: `(params, inputs, batch) ->` the log-probability `(batch,)` of the batch's
-            answers given `inputs`, or a `Prediction`. It should read only answers from `batch`.
+            answers given `inputs`, or a `Prediction`. `Mixup` also calls it with the partners'
+            batch, so it must take all else, masks included, from `inputs`. If `params` is a Flax
+            NNX module, only the factual pass updates its state.
         objective: `ERM`, `Mixup`, `Posterior` or `Counterfactual`, or its name in lower case
             for the default settings.
         modalities: The entries to intervene on; all by default. The rest pass through.
@@ -96,7 +98,7 @@ def make_loss(
         raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
 
     def loss(
-        params: Any, state: State, key: Array, batch: Any, *, where: ArrayLike | None = None
+        params: Any, state: State, key: Array, batch: Any, where: ArrayLike | None = None
     ) -> tuple[Array, tuple[State, Info]]:
         batch = jax.tree.map(jnp.asarray, batch)
         size = batch_size(batch, "batch")
@@ -114,10 +116,14 @@ def make_loss(
         if set(masks) - set(inputs):
             raise ValueError(f"mask gives {list(masks)}, but encode gives {list(inputs)}.")
 
-        def model(inputs: dict[str, Any], batch: Any) -> Scored:
-            return complete(log_prob(params, inputs, batch), size)
+        # A Flax module may change itself when called. The further passes each get a copy from
+        # before the factual one, so they repeat its dropout and leave its statistics alone.
+        leaves, structure = jax.tree.flatten(params)
 
-        scored = model(inputs, batch)
+        def model(inputs: dict[str, Any], batch: Any) -> Scored:
+            return complete(log_prob(jax.tree.unflatten(structure, leaves), inputs, batch), size)
+
+        scored = complete(log_prob(params, inputs, batch), size)
         posterior = state.posterior.update(scored.correct, where=rows.real, axis_name=axis_name)
         problem = Problem(
             model=model,

@@ -25,6 +25,11 @@ def is_bottom_up(file: File) -> bool:
     return re.search(r"\.tsv(\.\d+)?$", file.name) is not None and not is_question_table(file)
 
 
+def starts_well(file: File) -> bool:
+    """Whether the file opens with the format's header, or with an id and three sizes."""
+    return re.search(rb"(\t[ \"]*\d+[ \"]*){3}\t|num_boxes", file.read(4096), re.I) is not None
+
+
 def read_bottom_up(files: Sequence[File]) -> Regions:
     """The files' store. They are read once, a line at a time."""
     return cached_regions(["bottom-up", *(file.stamp for file in files)], lambda: _records(files))

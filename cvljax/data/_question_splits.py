@@ -120,7 +120,11 @@ def read_splits(
         splits = {"train": pooled}
     elif lists := _image_lists(files):
         splits = _split_by_lists(pooled, lists)
-        notes.append("The image lists give the train and test split.")
+        sizes = " and ".join(f"{len(each):,} {name}" for name, each in splits.items())
+        notes.append(f"The image lists split the questions into {sizes}.")
+        listed = {image_key(line) for file in lists.values() for line in file.text().splitlines()}
+        if unused := len(listed - {""} - {question.image for question in pooled}):
+            notes.append(f"{unused:,} listed images have no question.")
     if "train" not in splits:
         if for_training:
             raise InputError(f"{root} has {' and '.join(splits)} questions, but no train file.")

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import expand_like, is_float, take_rows, widen
+from cvljax._arrays import expand_like, is_differentiable, take_rows, widen
 from cvljax._tracing import Axes, borrow_if_absent, hoist, ordered, vary, varying_axes
 from cvljax.latent._reductions import Pairs, Reduction
 
@@ -133,7 +133,7 @@ def _forward(plan: _Plan, operands: _Operands) -> tuple[list[Array], Any]:
 
 
 def _floats(arrays: list[Array]) -> list[Array | None]:
-    return [x if is_float(x) else None for x in arrays]
+    return [x if is_differentiable(x) else None for x in arrays]
 
 
 def _merge(floats: list[Array | None], arrays: list[Array]) -> list[Array]:
@@ -143,12 +143,12 @@ def _merge(floats: list[Array | None], arrays: list[Array]) -> list[Array]:
 def _backward(plan: _Plan, saved: Any, cotangents: list[Array]) -> tuple[_Operands]:
     operands, support, results = saved
     reduction, consts = plan.reduction, operands.consts
-    outputs = [i for i, result in enumerate(results) if is_float(result)]
+    outputs = [i for i, result in enumerate(results) if is_differentiable(result)]
 
     # The pullback of a replicated constant sums over devices, so those devices must all
     # take the same number of turns, or they would wait for each other for ever.
     shared = ordered(
-        frozenset(a for c in consts if is_float(c) for a in plan.axes - varying_axes(c))
+        frozenset(a for c in consts if is_differentiable(c) for a in plan.axes - varying_axes(c))
     )
     count = lax.pmax(support.size, shared) if shared else support.size
 

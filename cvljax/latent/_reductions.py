@@ -101,6 +101,8 @@ class Collect:
 
     def add(self, total: Any, pairs: Pairs, p: Array, values: Array) -> Any:
         values = self.term(p, values, total)
+        if is_float(values):
+            values = jnp.where(expand_like(jnp.isnan(p), values), jnp.nan, values)
         return total.at[pairs.rows_in(total), pairs.slot].set(values, mode="drop")
 
     def finish(self, total: Any, probs: Array) -> Array:

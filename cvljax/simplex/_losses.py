@@ -63,6 +63,8 @@ def entmax_loss(
     alpha = alpha_per_row(alpha, rows, -1)
     if labels.shape == rows.shape:
         target = labels.astype(rows.dtype)
+        if where is not None:
+            target = jnp.where(jnp.asarray(where), target, 0)
         ignored = jnp.all(target == 0, axis=-1, keepdims=True)
         offset = -tsallis_entropy(target, alpha)
     elif labels.shape == rows.shape[:-1] and not is_float(labels):

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
@@ -15,7 +16,7 @@ _UNROLL_WIDTH = 16
 
 def to_rows(scores: Array, axis: int, where: ArrayLike | None) -> Array:
     """The scores in working precision, with the classes last and -inf where masked."""
-    if not isinstance(axis, int) or not -scores.ndim <= axis < scores.ndim:
+    if not isinstance(axis, int | np.integer) or not -scores.ndim <= axis < scores.ndim:
         raise ValueError(f"axis={axis!r} is not one axis of scores with shape {scores.shape}.")
     if scores.shape[axis] == 0:
         raise ValueError(f"scores has shape {scores.shape}, with no classes along axis {axis}.")

@@ -12,6 +12,7 @@ from flax import nnx
 from jax import Array
 
 from cvljax import counterfactual as cf
+from cvljax._errors import InputError
 from cvljax.data._question import ANSWER_TYPES
 from cvljax.data._vocabulary import PADDING
 from cvljax.nn import UpDn
@@ -166,12 +167,12 @@ class VQA(VQAData):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(
-            self, "max_gradient_norm", "hidden", "embedding", "prior", "window", "clip"
-        )
+        require_positive(self, "max_gradient_norm", "hidden", "embedding", "prior")
         require_range(self, 0, 1, "attention_dropout", "dropout", "eps")
         if self.region_dropout is not None:
             require_range(self, 0, 1, "region_dropout")
+        if not min(self.window, self.clip) > 0:
+            raise InputError("window and clip must be positive, or inf for no limit.")
         counts = ("region_width", "ordinary_steps", "search_steps")
         require_range(self, 0, math.inf, "lam", "search_rate", *counts)
         require_range(self, 0, math.inf, "final_rate_share", "weight_decay")

@@ -11,9 +11,9 @@ from flax import nnx
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data._bottom_up import is_bottom_up, read_bottom_up
+from cvljax.data._bottom_up import is_bottom_up, read_bottom_up, starts_well
 from cvljax.data._files import File, find_files
-from cvljax.data._images import Encoder, match_images, read_images, to_patches
+from cvljax.data._images import Encoder, is_image, match_images, read_images, to_patches
 from cvljax.data._question import Question
 from cvljax.data._question_splits import Splits, read_splits
 from cvljax.data._regions import Regions
@@ -156,7 +156,10 @@ class VQAData(Task):
 
     def _read_regions(self, root: Path, files: list[File], splits: Splits) -> tuple[Regions, str]:
         asked = {question.image: question for each in splits.values() for question in each}
-        if tables := [file for file in files if is_bottom_up(file)]:
+        tables = [file for file in files if is_bottom_up(file)]
+        # Other TSV files are read only for want of anything else, so that the error names them.
+        tables = list(filter(starts_well, tables)) or ([] if any(map(is_image, files)) else tables)
+        if tables:
             regions = read_bottom_up(tables)
             _require_all(asked, regions.index, ", ".join(map(str, tables)))
             return regions, "bottom-up"

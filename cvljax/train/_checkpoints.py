@@ -82,11 +82,10 @@ class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
 
     def __init__(self, folder: Path, *, read_only: bool = False) -> None:
         self._folder = folder
+        # Orbax's own read-only option logs a warning.
         options = ocp.CheckpointManagerOptions(
             max_to_keep=None if read_only else 2,
-            read_only=read_only,
             create=not read_only,
-            save_interval_steps=0 if read_only else 1,
             enable_async_checkpointing=not read_only,
             cleanup_tmp_directories=not read_only,
         )

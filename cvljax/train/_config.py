@@ -53,7 +53,10 @@ def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
         if isinstance(value, list):
             value = tuple(value)
         settings[name] = Path(value) if name in paths and value is not None else value
-    return kind(**settings)
+    try:
+        return kind(**settings)
+    except TypeError as error:
+        raise InputError(f"{run.path / 'config.json'} has a bad setting: {error}.") from None
 
 
 def check_settings(run: RunFolder, task: Task, seed: int) -> None:

@@ -22,7 +22,8 @@ def _restore(task: Task, run: RunFolder, mesh: Mesh) -> tuple[Stepper, Weights, 
                 stepper = Stepper(task, run.info(), mesh)
                 like = stepper.initial_state(0).weights
                 return stepper, checkpoints.selected(position, like), position
-    raise InputError(f"{run.checkpoints} holds no checkpoint. Repeat the command that trains it.")
+    first = "Remove result.json, and repeat" if run.has("result") else "Repeat"
+    raise InputError(f"{run.checkpoints} holds no checkpoint. {first} the command that trains it.")
 
 
 def load_model(task_type: type[Task], run: Location) -> Any:

@@ -13,7 +13,6 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from cvljax._arrays import is_float
 from cvljax._errors import InputError
-from cvljax._tracing import vary, varying_axes
 from cvljax.train._batches import Batch, evaluation_batches
 from cvljax.train._metrics import Means, Totals
 from cvljax.train._task import Output, Split, Step, Task
@@ -73,11 +72,9 @@ def _totals(output: Output, where: Array) -> Totals:
     return totals
 
 
-def _agree(x: Array) -> Array:
-    """One value for all devices, of a variable that each has updated on its own."""
-    if not varying_axes(x):
-        return x
-    agreed: Array = lax.pmean(x, _AXIS) if is_float(x) else lax.pmax(x, _AXIS)
+def _agree(new: Array, old: Array) -> Array:
+    """One value for all devices, of a buffer that each may have updated on its own."""
+    agreed: Array = lax.pmean(new, _AXIS) if new is not old and is_float(new) else new
     return agreed
 
 
@@ -126,7 +123,8 @@ class Stepper:
 
     def _over_devices(self, fn: Callable[[Any, Array, Batch], Any]) -> Callable[..., Any]:
         specs = (_SHARED, _SHARED, _SPLIT)
-        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=_SHARED)
+        # The check refuses any loop that starts from a constant, as `nnx.RNN`'s does.
+        return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=_SHARED, check_vma=False)
 
     def gradients(self, state: TrainState, key: Array, batch: Batch) -> Any:
         """The gradient of the global mean loss, the metrics, the buffers and the task's state."""
@@ -139,14 +137,12 @@ class Stepper:
                 model = self.model(Weights(params, state.weights.buffers), "train")
                 output = self.task.loss(model, batch.examples, step)
                 totals = _totals(output, batch.where)
-                buffers = _split(model)[1].buffers
+                buffers = jax.tree.map(_agree, _split(model)[1].buffers, state.weights.buffers)
                 carried = state.task if output.state is None else output.state
                 return totals["loss"][0] / count, (totals, buffers, carried)
 
-            # With each device's own copy, the gradients are summed once, not in every loop turn.
-            params = vary(state.weights.params, frozenset({_AXIS}))
-            grads, (totals, *rest) = jax.grad(share_of_loss, has_aux=True)(params)
-            return *lax.psum((grads, totals), _AXIS), *jax.tree.map(_agree, rest)
+            grads, (totals, *rest) = jax.grad(share_of_loss, has_aux=True)(state.weights.params)
+            return *lax.psum((grads, totals), _AXIS), *rest
 
         return self._over_devices(on_device)(state, key, batch)
 

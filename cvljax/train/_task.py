@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import inspect
 import math
 import typing
 from collections.abc import Mapping, Sequence
@@ -117,17 +118,25 @@ class Task(abc.ABC):
     """Steps between validations. The best one chooses the weights that are reported."""
 
     def __init_subclass__(cls) -> None:
-        if not hasattr(cls, "name"):
+        if "name" not in vars(cls):
             cls.name = cls.__name__
 
     def __post_init__(self) -> None:
+        hints = typing.get_type_hints(type(self))
+        if "__dataclass_fields__" not in vars(type(self)):
+            own = inspect.get_annotations(type(self))
+            if any(ClassVar not in (hints[n], typing.get_origin(hints[n])) for n in own):
+                raise InputError(
+                    f"{type(self).__name__} has settings, so it needs "
+                    "@dataclasses.dataclass(frozen=True, kw_only=True)."
+                )
         if not self.method:
             object.__setattr__(self, "method", self.methods[0])
         if self.method not in self.methods:
             raise InputError(
                 f"{self.name} has no method {self.method!r}. Choose from {', '.join(self.methods)}."
             )
-        for name, hint in typing.get_type_hints(type(self)).items():
+        for name, hint in hints.items():
             choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else None
             if choices and getattr(self, name) not in choices:
                 listed = " or ".join(map(str, choices))

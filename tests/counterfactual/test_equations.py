@@ -97,3 +97,10 @@ def test_posterior_counts_and_draws():
     draws = windowed.sample(jax.random.key(0), (4000,))
     assert stats.kstest(draws, stats.beta(6.1, 2.1).cdf).pvalue > 0.01
     assert stats.kstest(draws, stats.beta(2.1, 6.1).cdf).pvalue < 0.01
+
+
+def test_a_partners_bad_values_and_additive_masks_do_not_spread():
+    arguments = {"a": np.ones((1, 3))}, {"a": np.array([[-np.inf, np.nan, 0]])}, {"a": [0.5]}
+    close(cf.intervene(*arguments)["a"], [[1, 1, 0.5]])
+    with pytest.raises(ValueError, match="partner_mask must be boolean"):
+        cf.intervene(*arguments, partner_mask={"a": np.array([[0, 0, -np.inf]])})

@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 from cvljax import counterfactual as cf
 from cvljax import expectation, sparsemax
@@ -117,3 +118,19 @@ def test_mistakes_are_named():
         run(cf.make_loss(encode, log_prob, modalities=["sound"]))
     with pytest.raises(ValueError, match="one value per example"):
         run(cf.make_loss(encode, lambda *args: log_prob(*args).mean()))
+
+
+def test_an_nnx_module_with_state_is_updated_by_the_factual_pass_alone():
+    rngs, x = nnx.Rngs(0), normal(0, 6, 3)
+    norm = nnx.BatchNorm(3, rngs=rngs)
+    model = nnx.Sequential(norm, nnx.Dropout(0.5, rngs=rngs), nnx.Linear(3, 1, rngs=rngs))
+    loss = cf.make_loss(
+        lambda model, batch: {"x": batch},
+        lambda model, inputs, batch: jax.nn.log_sigmoid(model(inputs["x"])[:, 0]),
+        cf.Counterfactual(ordinary_steps=0, steps=1, lam=0),
+    )
+    # This prior draws u = 1, so only another dropout mask could change a weight.
+    state = cf.init_state(cf.BetaPosterior(1e9, 1e-9))
+    _, (_, info) = nnx.jit(nnx.grad(loss, has_aux=True))(model, state, KEY, x)
+    close(info.weights, np.ones(6))
+    close(norm.mean[...], 0.01 * x.mean(0))

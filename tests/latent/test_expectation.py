@@ -165,7 +165,7 @@ def test_nan_stays_in_its_row(reduce):
     values = np.float32([1, np.nan, 2])
     found = reduce(lambda x, z: x, probs, values).reshape(3, -1)[:, 0]
     assert np.isnan(found[1])
-    assert np.isnan(found[0]) == (reduce is not map_support)
+    assert np.isnan(found[0])
     close(found[2], 2)
 
 
@@ -189,3 +189,18 @@ def test_half_precision_is_summed_in_float32():
 def test_errors_name_the_argument(probs, inputs, named):
     with pytest.raises(ValueError, match=named):
         expectation(lambda x, z: z, probs, inputs)
+
+
+def test_complex_values_keep_their_gradient_and_their_imaginary_part():
+    def power(w):
+        spectrum = jnp.fft.fft(w)
+        return expectation(lambda x, z: abs(spectrum[z]) ** 2, np.float32([[0.5, 0.5]]), None)[0]
+
+    # By Parseval's theorem this is the squared norm.
+    close(jax.grad(power)(np.float32([1, 2])), [2, 4])
+    assert expectation(lambda x, z: x * (1 + 1j), np.ones((1, 1)), np.ones(1))[0] == 1 + 1j
+
+
+def test_map_support_shows_a_bad_row():
+    values = map_support(lambda x, z: x, np.float32([[1, 0], [np.nan, np.nan]]), np.ones(2))
+    np.testing.assert_array_equal(values, [[1, 0], [np.nan, np.nan]])

@@ -81,3 +81,11 @@ def test_alpha_gradient_matches_finite_differences(float64):
 def test_misshapen_labels_are_named(labels):
     with pytest.raises(ValueError, match="labels"):
         sparsemax_loss(np.ones((2, 3)), labels)
+
+
+def test_padding_in_soft_labels_changes_nothing():
+    scores, real = np.float32([[1, 0.5, -1]] * 2), np.array([[True, True, False], [False] * 3])
+    labels = np.float32([[0.5, 0.5, np.nan], [np.nan, -1, 7]])
+    close(sparsemax_loss(scores, labels, where=real), [0.0625, 0])
+    padded = jax.grad(lambda alpha: entmax_loss(scores, labels, alpha, where=real).sum())(1.5)
+    close(padded, jax.grad(lambda alpha: entmax_loss(scores[0, :2], labels[0, :2], alpha))(1.5))

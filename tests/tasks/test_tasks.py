@@ -113,6 +113,7 @@ def test_missing_images_and_weights_say_what_to_do(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="--images, or pass --blind"):
         VQA().load(tmp_path, None)
     assert not VQA(blind=True).load(tmp_path, None).splits["val"][np.arange(3)]["regions"].any()
+    (tmp_path / "notes.tsv").write_text("who\twhen\n")
     write_images(tmp_path / "images.zip", range(39))
     with pytest.raises(InputError, match=r"lacks 1 of the 40 images.*The first is 39"):
         VQA().load(tmp_path, None)

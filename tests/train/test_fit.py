@@ -243,3 +243,27 @@ def test_presets():
     )
     with pytest.raises(InputError, match="quick, cpu, paper"):
         Toy.from_preset("fast")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Recurrent(Toy):
+    def build(self, info, rngs):
+        return nnx.RNN(nnx.GRUCell(1, 1, rngs=rngs))
+
+    def loss(self, model, batch, step):
+        return Output((model(batch["x"][..., None])[:, -1, 0] - batch["y"]) ** 2)
+
+
+def test_a_stock_rnn_trains_alike_on_one_device_and_three(tmp_path):
+    one, three = (train.fit(Recurrent(), tmp_path / str(n), devices=n) for n in (1, 3))
+    close(three["metrics"], one["metrics"])
+    with pytest.raises(InputError, match="a run of Recurrent, not of Toy"):
+        train.fit(Toy(), tmp_path / "1")
+
+
+def test_settings_without_the_dataclass_decorator_are_refused():
+    class Forgetful(Toy):
+        steps: int = 7
+
+    with pytest.raises(InputError, match="needs @dataclasses"):
+        Forgetful()
