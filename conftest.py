@@ -36,3 +36,15 @@ def float64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", False)
+
+
+@pytest.fixture(params=["cpu", "accelerator"])
+def style(request, monkeypatch):
+    """Runs a test with the loops that a CPU gets, and with those that an accelerator would."""
+    if request.param == "cpu":
+        yield
+        return
+    monkeypatch.setattr("cvljax._loops.on_cpu", lambda: False)
+    # The default device is part of the key of JAX's caches, so no trace crosses between styles.
+    with jax.default_device(jax.devices("cpu")[1]):
+        yield

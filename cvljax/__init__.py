@@ -4,11 +4,11 @@ Importing this package loads the core only: pure functions over arrays. The laye
 trainer and the tasks are in `cvljax.nn`, `cvljax.train` and `cvljax.tasks`.
 """
 
-from cvljax import counterfactual, structures
+from cvljax import counterfactual, solvers, structures
 from cvljax._mixture import Mixture, Status
 from cvljax.latent import entropy, expectation, log_expectation, map_support
 from cvljax.simplex import entmax, entmax_loss, sparsemax, sparsemax_loss
-from cvljax.solvers import k_sparsemax
+from cvljax.solvers import k_sparsemax, sparsemap, sparsemap_loss
 
 __all__ = [
     "Mixture",
@@ -21,6 +21,9 @@ __all__ = [
     "k_sparsemax",
     "log_expectation",
     "map_support",
+    "solvers",
+    "sparsemap",
+    "sparsemap_loss",
     "sparsemax",
     "sparsemax_loss",
     "structures",

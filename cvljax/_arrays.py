@@ -26,10 +26,24 @@ def as_float(x: ArrayLike, name: str) -> Array:
     return x if is_float(x) else x.astype(float)
 
 
+def as_float_tree(scores: Any) -> Any:
+    """Scores as a pytree of floating-point arrays. A list of numbers is one array."""
+
+    def is_array(x: Any) -> bool:
+        return isinstance(x, list) and not any(hasattr(item, "shape") for item in x)
+
+    return jax.tree.map(lambda x: as_float(x, "scores"), scores, is_leaf=is_array)
+
+
 def working_type(dtype: DTypeLike) -> np.dtype[Any]:
     """The type to compute in: float32 for half precision, otherwise `dtype` itself."""
     wide = dtype in (np.float64, np.complex64, np.complex128)
     return np.dtype(dtype if wide else np.float32)
+
+
+def epsilon(dtype: DTypeLike) -> float:
+    """The spacing of a working type's numbers at 1."""
+    return float(np.finfo(working_type(dtype)).eps)
 
 
 def widen(x: Array) -> Array:
@@ -57,6 +71,18 @@ def as_mask(mask: ArrayLike, shape: tuple[int, ...], name: str) -> Array:
     if is_float(mask):
         raise ValueError(f"{name} must be boolean, not {mask.dtype}.")
     return mask.astype(bool)
+
+
+def as_lengths(lengths: Any, batch: tuple[int, ...], most: int, name: str = "lengths") -> Array:
+    """One int32 per example, `most` by default. Traced values out of range are clipped."""
+    if lengths is None:
+        return jnp.full(batch, most, jnp.int32)
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lengths)):
+        check_range(lengths, name, 0, most + 1)
+    array = broadcast(lengths, batch, name)
+    if not jnp.issubdtype(array.dtype, jnp.integer):
+        raise ValueError(f"{name} must be integers, not {array.dtype}.")
+    return jnp.clip(array.astype(jnp.int32), 0, most)
 
 
 def check_count(value: object, name: str, minimum: int = 1) -> None:

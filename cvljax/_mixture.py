@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from cvljax._arrays import expand_like
+
 
 class Status(enum.IntEnum):
     """Why a `Mixture` is or is not exact. Compare with `mixture.status`, also under `jit`."""
@@ -20,6 +22,10 @@ class Status(enum.IntEnum):
     """Every outcome is forbidden. The probabilities are all zero."""
     BAD_SCORES = 3
     """The scores hold NaN or +inf. The probabilities are NaN."""
+    OUT_OF_STEPS = 4
+    """The solver stopped before it converged. Raise its `max_steps`."""
+    OUT_OF_CAPACITY = 5
+    """The solver needed more slots than it had. Raise its `capacity`."""
 
 
 @jax.tree_util.register_dataclass
@@ -33,6 +39,10 @@ class Mixture:
         marginals: The expected indicators, shaped like the structure's.
         exact: Shape `(*batch)`; whether this is proven to be the solution over all outcomes.
         status: Shape `(*batch)`; a `Status` code that says why not. Solvers always set it.
+        gap: Shape `(*batch)`; from `sparsemap`, the duality gap. The objective is within this of
+            its optimum, and the penalised marginals within `sqrt(2 * gap)` of theirs.
+        steps: Shape `(*batch)`; from `sparsemap`, the solver's steps. It called the MAP oracle
+            twice more than that: to start, and to measure the last gap.
     """
 
     probs: Float[Array, "*batch slots"]
@@ -40,8 +50,43 @@ class Mixture:
     marginals: Any
     exact: Bool[Array, "*batch"]
     status: Int[Array, "*batch"] | None = None
+    gap: Float[Array, "*batch"] | None = None
+    steps: Int[Array, "*batch"] | None = None
 
     @property
     def support_size(self) -> Int[Array, "*batch"]:
         """The number of outcomes with non-zero probability: the calls an expectation makes."""
         return jnp.sum(self.probs != 0, axis=-1)
+
+
+def assemble(
+    probs: Array,
+    outcomes: Array,
+    marginals: Any,
+    status: Array,
+    dtype: Any,
+    gap: Array | None = None,
+    steps: Array | None = None,
+) -> Mixture:
+    """A solver's result in the user's type, with zeros if infeasible and NaN for bad scores."""
+    bad = status == Status.BAD_SCORES.value
+    failed = bad | (status == Status.INFEASIBLE.value)
+
+    def finish(x: Array) -> Array:
+        if x.shape[: bad.ndim] != bad.shape:
+            raise ValueError(
+                f"Every array in scores needs the batch axes {bad.shape}, not {x.shape}."
+            )
+        filler = jnp.where(expand_like(bad, x), jnp.nan, 0)
+        return jnp.where(expand_like(failed, x), filler, x).astype(dtype)
+
+    probs = finish(probs)
+    return Mixture(
+        probs=probs,
+        outcomes=jnp.where(expand_like(probs > 0, outcomes), outcomes, -1),
+        marginals=jax.tree.map(finish, marginals),
+        exact=status == Status.EXACT.value,
+        status=status.astype(jnp.int32),
+        gap=None if gap is None else finish(gap),
+        steps=steps,
+    )

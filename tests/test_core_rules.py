@@ -10,11 +10,12 @@ import numpy as np
 
 import cvljax
 from cvljax import counterfactual as cf
-from cvljax.structures import Categorical
+from cvljax.structures import BitVector, Categorical, DependencyTree, Matching, Sequence, from_map
 
 
 def uses_everything(scores):
     labels, mixture = np.zeros(2, int), cvljax.k_sparsemax(scores, 3)
+    square = scores[:, :2]
     loss = cf.make_loss(lambda s, batch: {"x": s}, lambda s, inputs, batch: inputs["x"].sum(-1))
     results = [
         cvljax.sparsemax(scores),
@@ -28,6 +29,14 @@ def uses_everything(scores):
             reduce(lambda x, z: x[z], mixture, scores)
             for reduce in (cvljax.expectation, cvljax.log_expectation, cvljax.map_support)
         ),
+        *(
+            cvljax.sparsemap(some, structure).probs
+            for some, structure in [(square, Matching()), (scores, from_map(lambda s: s > 0))]
+        ),
+        cvljax.sparsemap(scores, BitVector(1)).probs,
+        cvljax.sparsemap_loss(square, labels, DependencyTree()),
+        *(DependencyTree(projective).log_partition(square) for projective in (False, True)),
+        Sequence().log_partition((square, square)),
         loss(scores, cf.init_state(), jax.random.key(0), labels)[0],
     ]
     return sum(jnp.sum(result) for result in results)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+from cvljax._arrays import epsilon
 from cvljax.simplex._rows import normalise, row_sum
 from cvljax.simplex._tsallis import exprel
 
@@ -27,7 +28,7 @@ def solve_gentle(z: Array, a: Array | float) -> Array:
     The total weight to the power `a` is convex and nearly linear in the threshold, so
     Newton's method rises to the root without overshooting; for softmax it takes one step.
     """
-    tolerance = 4 * jnp.finfo(z.dtype).eps  # type: ignore[no-untyped-call]
+    tolerance = 4 * epsilon(z.dtype)
 
     def newton(carry: tuple[int, Array, Array]) -> tuple[int, Array, Array]:
         steps, tau, active = carry

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float
+from cvljax._arrays import as_float, epsilon
 from cvljax.simplex._rows import nan_if_bad, normalise, row_peak, row_sum, to_rows
 
 # Rows this wide first solve the problem on the maxima of groups of scores.
@@ -59,7 +59,7 @@ def _threshold(x: Array) -> tuple[Array, Array, Array]:
     else:
         peak = row_peak(x)
         tau = jnp.full_like(peak, -1)
-    tolerance = 4 * jnp.finfo(x.dtype).eps  # type: ignore[no-untyped-call]
+    tolerance = 4 * epsilon(x.dtype)
 
     def mass_above(tau: Array) -> Array:
         return row_sum(jnp.maximum(x - peak - tau, 0))

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import as_float, check_count, expand_like, widen
-from cvljax._mixture import Mixture, Status
+from cvljax._arrays import as_float_tree, check_count, widen
+from cvljax._mixture import Mixture, Status, assemble
 from cvljax._tracing import vary, varying_axes
 from cvljax.simplex import sparsemax
 from cvljax.structures import Categorical, Structure
-from cvljax.structures._structure import available, unsupported
+from cvljax.structures._structure import require
+from cvljax.structures._tabular import Tabular
 
 
 def k_sparsemax(
@@ -49,11 +50,11 @@ def k_sparsemax(
         Variables via Sparsity, arXiv:2007.01919.
     """
     check_count(k, "k")
-    if "top_k" not in available(structure):
-        unsupported(structure, "top_k")
-    scores = jax.tree.map(
-        lambda x: as_float(x, "scores"), scores, is_leaf=lambda x: isinstance(x, list)
-    )
+    require(structure, "top_k")
+    if isinstance(structure, Tabular):
+        # A transition matrix that the batch shares still has marginals per example and step.
+        scores = structure._restore(structure._arrange(scores))
+    scores = as_float_tree(scores)
     dtype = jnp.result_type(*jax.tree.leaves(scores))
 
     def candidates(scores: Any) -> tuple[Array, tuple[Array, Array]]:
@@ -76,19 +77,4 @@ def k_sparsemax(
         [Status.BAD_SCORES.value, Status.INFEASIBLE.value, Status.EXACT.value],
         Status.UNCERTIFIED.value,
     )
-    probs = probs.astype(dtype)
-    return Mixture(
-        probs=probs,
-        outcomes=jnp.where(expand_like(probs == 0, outcomes), -1, outcomes),
-        marginals=jax.tree.map(lambda m: _spoil(m, bad).astype(dtype), marginals),
-        exact=status == Status.EXACT.value,
-        status=status,
-    )
-
-
-def _spoil(marginals: Array, bad: Array) -> Array:
-    if marginals.shape[: bad.ndim] != bad.shape:
-        raise ValueError(
-            f"Every array in scores needs the batch axes {bad.shape}, not {marginals.shape}."
-        )
-    return jnp.where(expand_like(bad, marginals), jnp.nan, marginals)
+    return assemble(probs, outcomes, marginals, status, dtype)

@@ -1,6 +1,19 @@
 """Sets of discrete outcomes, and the oracles that solvers need from them."""
 
+from cvljax.structures._bits import BitVector
 from cvljax.structures._categorical import Categorical
+from cvljax.structures._from_map import from_map
+from cvljax.structures._matching import Matching
+from cvljax.structures._sequence import Sequence
 from cvljax.structures._structure import Structure
+from cvljax.structures._tree import DependencyTree
 
-__all__ = ["Categorical", "Structure"]
+__all__ = [
+    "BitVector",
+    "Categorical",
+    "DependencyTree",
+    "Matching",
+    "Sequence",
+    "Structure",
+    "from_map",
+]

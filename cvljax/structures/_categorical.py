@@ -7,8 +7,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from cvljax._arrays import as_float, broadcast, check_count, is_float, widen
+from cvljax._arrays import as_float, check_count, widen
 from cvljax.structures._structure import Structure
+from cvljax.structures._vectors import mask_vector
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,14 +28,14 @@ class Categorical(Structure):
     def argmax(
         self, scores: Float[ArrayLike, "*batch K"], lengths: ArrayLike | None = None
     ) -> Float[Array, "*batch K"]:
-        scores = _masked(scores, lengths)
+        scores = mask_vector(scores, lengths)
         best = self.to_indicators(jnp.argmax(scores, axis=-1), scores)
         return jnp.where(jnp.isnan(scores), jnp.nan, jnp.where(scores == -jnp.inf, 0, best))
 
     def marginals(
         self, scores: Float[ArrayLike, "*batch K"], lengths: ArrayLike | None = None
     ) -> Float[Array, "*batch K"]:
-        scores = _masked(scores, lengths)
+        scores = mask_vector(scores, lengths)
         safe, empty = _fill_empty(scores)
         return jnp.where(empty[..., None], 0, jax.nn.softmax(safe)).astype(scores.dtype)
 
@@ -42,7 +43,7 @@ class Categorical(Structure):
         self, scores: Float[ArrayLike, "*batch K"], lengths: ArrayLike | None = None
     ) -> Float[Array, "*batch"]:
         """`logsumexp` of the scores; `-inf`, with zero gradient, if no class is allowed."""
-        scores = _masked(scores, lengths)
+        scores = mask_vector(scores, lengths)
         safe, empty = _fill_empty(scores)
         return jnp.where(empty, -jnp.inf, jax.nn.logsumexp(safe, axis=-1)).astype(scores.dtype)
 
@@ -50,7 +51,7 @@ class Categorical(Structure):
         self, scores: Float[ArrayLike, "*batch K"], k: int, lengths: ArrayLike | None = None
     ) -> tuple[Int[Array, "*batch k"], Float[Array, "*batch k"]]:
         check_count(k, "k")
-        scores = _masked(scores, lengths)
+        scores = mask_vector(scores, lengths)
         spare = [(0, 0)] * (scores.ndim - 1) + [(0, max(k - scores.shape[-1], 0))]
         best, classes = lax.top_k(widen(jnp.pad(scores, spare, constant_values=-jnp.inf)), k)
         absent = best == -jnp.inf
@@ -66,20 +67,6 @@ class Categorical(Structure):
     ) -> Float[Array, "*batch K"]:
         scores = as_float(scores, "scores")
         return jax.nn.one_hot(outcome, scores.shape[-1], dtype=scores.dtype)
-
-
-def _masked(scores: ArrayLike, lengths: ArrayLike | None) -> Array:
-    """The scores with -inf for padding, and NaN throughout any row that has a bad score."""
-    scores = as_float(scores, "scores")
-    if scores.ndim == 0 or scores.shape[-1] == 0:
-        raise ValueError(f"scores must have shape (*batch, K) with K >= 1, not {scores.shape}.")
-    if lengths is not None:
-        lengths = broadcast(lengths, scores.shape[:-1], "lengths")
-        if is_float(lengths):
-            raise ValueError(f"lengths must be integers, not {lengths.dtype}.")
-        position = lax.broadcasted_iota(int, scores.shape, scores.ndim - 1)
-        scores = jnp.where(position < lengths[..., None], scores, -jnp.inf)
-    return jnp.where(jnp.all(scores < jnp.inf, axis=-1, keepdims=True), scores, jnp.nan)
 
 
 def _fill_empty(scores: Array) -> tuple[Array, Array]:

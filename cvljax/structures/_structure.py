@@ -10,9 +10,10 @@ _OPERATIONS = ("argmax", "marginals", "log_partition", "top_k", "to_outcome", "t
 class Structure(Protocol):
     """A set of outcomes, each made of parts and scored by the sum of its parts' scores.
 
-    Implement only what your solver needs: `top_k` is enough for `k_sparsemax`. In a subclass,
-    the other operations raise an error that names those that exist. Keep a structure frozen
-    and hashable, so that it can be a static argument of `jit`.
+    Implement only what your solver needs: `argmax` is enough for `sparsemap`, and `top_k` for
+    `k_sparsemax`. In a subclass, the other operations raise an error that names those that exist.
+    Keep a structure frozen and hashable, so that it can be a static argument of `jit`. It may
+    have the attributes `ndim` and `unpenalised`, which mean what they do in `from_map`.
 
     `scores` is an array, or a pytree of them, with any leading batch axes; `-inf` forbids a
     part. `lengths` gives the real size of each padded example.
@@ -55,6 +56,13 @@ def available(structure: object) -> list[str]:
         if hasattr(structure, name)
         and getattr(type(structure), name, None) is not getattr(Structure, name)
     ]
+
+
+def require(structure: object, operation: str) -> None:
+    if isinstance(structure, type):
+        raise ValueError(f"structure must be an instance: {structure.__name__}(), not the class.")
+    if operation not in available(structure):
+        unsupported(structure, operation)
 
 
 def unsupported(structure: object, operation: str) -> NoReturn:

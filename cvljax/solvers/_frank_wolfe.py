@@ -1,0 +1,72 @@
+"""The Frank-Wolfe methods, with exact line search."""
+
+import dataclasses
+from typing import Any, Literal
+
+import jax.numpy as jnp
+from jax import Array
+
+from cvljax._loops import at, first_max, first_true, indices
+from cvljax.solvers._iterate import Offer, Solver
+
+_VARIANTS = ("vanilla", "away", "pairwise")
+
+
+@dataclasses.dataclass(frozen=True)
+class FrankWolfe(Solver):
+    """Approach SparseMAP by line searches (Lacoste-Julien and Jaggi, 2015).
+
+    It needs many more steps and slots than `ActiveSet`, and may well run out of steps, which the
+    result reports.
+
+    Attributes:
+        variant: `vanilla` moves towards the oracle's outcome, `away` may instead move away from
+            the worst outcome in the mixture, and `pairwise` moves probability between those two.
+        max_steps: The most steps; 1,000 by default.
+        capacity: The mixture's slots; by default enough for every step, up to 1,001.
+        tol: The duality gap that counts as exact; by default a few times its rounding error.
+    """
+
+    variant: Literal["vanilla", "away", "pairwise"] = "pairwise"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.variant not in _VARIANTS:
+            raise ValueError(
+                f"variant must be one of {', '.join(_VARIANTS)}, not {self.variant!r}."
+            )
+
+    def _limits(self, usual: int, parts: int) -> tuple[int, int]:
+        steps = 1000 if self.max_steps is None else self.max_steps
+        return self.capacity or min(steps, 1000) + 1, steps
+
+    def _move(self, state: Any, offer: Offer) -> tuple[Any, Array, Array]:
+        probs, gains, slot = offer.probs, offer.gains, indices(len(offer.probs))
+        # The oracle's vertex may be in the mixture already.
+        known = offer.live & (offer.distances == 0) & (gains >= at(gains, offer.slot) - offer.noise)
+        best = jnp.where(jnp.any(known), first_true(known), offer.slot)
+        loss, worst = first_max(jnp.where(offer.live, -gains, -jnp.inf))
+        gain, mean = at(gains, best), jnp.sum(probs * offer.spreads)
+        share = at(probs, worst)
+
+        # Each move is a direction, its slope and curvature, and the step that empties `worst`.
+        move: tuple[Any, ...] = (
+            (slot == best) - probs,
+            gain,
+            2 * at(offer.spreads, best) - mean,
+            jnp.inf,
+        )
+        if self.variant == "pairwise":
+            direction = (slot == best).astype(probs.dtype) - (slot == worst)
+            move = direction, gain + loss, 2 * at(offer.distances, worst), share
+        elif self.variant == "away":
+            curvature = 2 * at(offer.spreads, worst) - mean
+            away = probs - (slot == worst), loss, curvature, share / (1 - share)
+            move = tuple(jnp.where(loss > gain, *pair) for pair in zip(away, move, strict=True))
+        direction, slope, curvature, limit = move
+
+        longest = jnp.where(limit == jnp.inf, 1, limit)
+        step = jnp.clip(slope / jnp.maximum(curvature, offer.noise), 0, longest)
+        emptied = (step == limit) & (slot == worst) & (worst != best)
+        probs = jnp.where(emptied, 0, jnp.maximum(probs + step * direction, 0))
+        return state, probs / jnp.sum(probs), probs > 0

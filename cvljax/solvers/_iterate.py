@@ -1,0 +1,189 @@
+"""The loop that all solvers share: ask the oracle, measure the gap, and let the solver move.
+
+With f the objective at each vertex and D half the squared distances between vertices, SparseMAP
+maximises `p.f + p.D.p / 2` over mixtures p. D holds small integers or halves, which float32 keeps
+exactly, and the solvers need nothing else of the structure.
+"""
+
+import abc
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cvljax._arrays import check_count, check_range, epsilon
+from cvljax._loops import TILE, Loops, at, first_true, put
+from cvljax._mixture import Status
+from cvljax.solvers._polytope import Polytope
+from cvljax.solvers._slots import Slots, allocation, resize
+from cvljax.structures._tabular import Tables
+
+_RUNNING = -1
+
+
+class Offer(NamedTuple):
+    """The mixture so far, and the oracle's vertex, which waits in a slot that is not live."""
+
+    slots: Slots
+    probs: Array
+    live: Array
+    slot: Array
+    distances: Array
+    """From the new vertex to each slot's."""
+    spreads: Array
+    """Each vertex's mean distance to the mixture's vertices: D p."""
+    gains: Array
+    """The objective's slope towards each vertex. The new one's is the duality gap."""
+    noise: Array
+    """The size of the rounding errors in `gains`."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Solver(abc.ABC):
+    max_steps: int | None = None
+    capacity: int | None = None
+    tol: float | None = None
+
+    def __post_init__(self) -> None:
+        if self.max_steps is not None:
+            check_count(self.max_steps, "max_steps", minimum=0)
+        if self.capacity is not None:
+            check_count(self.capacity, "capacity")
+        if self.tol is not None:
+            check_range(self.tol, "tol", 0)
+
+    @abc.abstractmethod
+    def _limits(self, usual: int, parts: int) -> tuple[int, int]:
+        """The capacity and the most steps, from the shape's usual capacity and its parts."""
+
+    def _start(self, probs: Array) -> Any:
+        """The solver's own state."""
+        return ()
+
+    @abc.abstractmethod
+    def _move(self, state: Any, offer: Offer) -> tuple[Any, Array, Array]:
+        """The next state, probabilities and live slots."""
+
+
+class Solution(NamedTuple):
+    vertices: Array
+    probs: Array
+    marginals: Tables
+    status: Array
+    gap: Array
+    steps: Array
+
+
+class _Carry(NamedTuple):
+    vertices: Array
+    probs: Array
+    used: Array
+    status: Array
+    gap: Array
+    steps: Array
+    values: Array
+    distances: Array
+    live: Array
+    state: Any
+
+
+def solve(
+    polytope: Polytope,
+    solver: Solver,
+    capacity: int,
+    max_steps: int,
+    loops: Loops,
+    example: tuple[Tables, Any],
+) -> Solution:
+    tables, lengths = example
+    dtype, size = tables[0].dtype, allocation(capacity)
+    # For 0/1 vectors the penalty is linear, so this is the best single vertex.
+    first, usable = polytope.best(
+        loops, polytope.lower(tables, jnp.full_like(tables[0], 0.5)), lengths
+    )
+    anchor = polytope.parts(tables, first)
+
+    def value(vertex: Array) -> Array:
+        # Parts that it shares with the first vertex cancel exactly, however large they are.
+        score = jnp.sum(polytope.parts(tables, vertex) - anchor)
+        return score - jnp.asarray(polytope.penalty(vertex) - polytope.penalty(first), dtype)
+
+    def step(old: _Carry) -> _Carry:
+        (point,) = polytope.combine(loops, tables[:1], old.vertices, old.probs, old.used)
+        vertex, _ = polytope.best(loops, polytope.lower(tables, point), lengths)
+        slot = first_true(~old.live)
+        slots = Slots(loops, jnp.maximum(old.used, slot + 1))
+        vertices, values = put(old.vertices, vertex, slot), put(old.values, value(vertex), slot)
+        row = slots.map(lambda rows: polytope.distances(rows, vertex), vertices, values)
+        distances = slots.set_cross(old.distances, row, slot)
+
+        # Most distances are alike. Summing their differences keeps another digit or two.
+        usual = jnp.round(jnp.sum(row * old.probs))
+        spreads = slots.times(distances, old.probs, usual)
+        gains, spreads = values + spreads, spreads + usual
+        gains -= jnp.sum(old.probs * jnp.where(old.live, gains, 0))
+        gap = at(gains, slot)
+        noise = epsilon(dtype) * (1 + at(spreads, slot) + jnp.abs(at(values, slot)))
+        offer = Offer(slots, old.probs, old.live, slot, row, spreads, gains, noise)
+        state, probs, live = solver._move(old.state, offer)
+
+        status = jnp.int32(_RUNNING)
+        for stop, reason in (
+            (jnp.sum(live, dtype=jnp.int32) > capacity, Status.OUT_OF_CAPACITY),
+            (old.steps >= max_steps, Status.OUT_OF_STEPS),
+            (jnp.isnan(gap + jnp.sum(probs)), Status.BAD_SCORES),
+            (gap <= (4 * noise if solver.tol is None else solver.tol), Status.EXACT),
+        ):
+            status = jnp.where(stop, jnp.int32(reason.value), status)
+        # The last move is not kept, so the gap is that of the mixture that is returned.
+        going = status == _RUNNING
+        probs, steps = jnp.where(going, probs, old.probs), old.steps + going
+        return _Carry(
+            vertices, probs, slots.used, status, gap, steps, values, distances, live, state
+        )
+
+    zeros = jnp.zeros(TILE, dtype)
+    probs = put(zeros, 1, 0)
+    start = _Carry(
+        vertices=put(jnp.zeros((size, *first.shape), first.dtype), first, 0),
+        probs=probs,
+        used=jnp.int32(1),
+        status=jnp.where(usable == Status.EXACT.value, _RUNNING, usable),
+        gap=zeros[0],
+        steps=jnp.int32(0),
+        values=zeros,
+        distances=jnp.zeros((TILE, TILE), dtype),
+        live=probs > 0,
+        state=solver._start(probs),
+    )
+
+    def running(carry: _Carry) -> Array:
+        return carry.status == _RUNNING
+
+    def outcome(carry: _Carry) -> Any:
+        return carry.vertices, resize(carry.probs, size), *carry[2:6]
+
+    def go_on() -> Any:
+        rest = jax.tree.map(lambda x: resize(x, size), early[1:])
+        larger = _Carry(early.vertices, *rest)
+        return outcome(loops.repeat(running, step, larger))
+
+    # Most inputs fit in one tile, and never pay for the rest of the capacity.
+    early = loops.repeat(lambda c: running(c) & ((c.used < TILE) | (size == TILE)), step, start)
+    end = outcome(early)
+    if size > TILE:
+        end = loops.only_if(running(early), go_on, end)
+    vertices, probs, used, status, gap, steps = end
+    marginals = polytope.combine(loops, tables, vertices, probs, used)
+
+    def vacate_spare(_: Array, columns: Any) -> Any:
+        # When the spare slot is in use, another is free.
+        return tuple(put(x, x[capacity], first_true(columns[1] == 0)) for x in columns)
+
+    in_use = (probs[capacity] > 0).astype(jnp.int32)
+    vertices, probs = (
+        x[:capacity] for x in loops.count(0, in_use, vacate_spare, (vertices, probs))
+    )
+    return Solution(vertices, probs, marginals, status, jnp.maximum(gap, 0), steps)

@@ -1,0 +1,109 @@
+"""Tag sequences: Viterbi, its k-best form, and the forward algorithm."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cvljax._arrays import as_float, broadcast
+from cvljax._loops import Loops, at, first_max, put
+from cvljax.structures._log_space import log_sum, rescale
+from cvljax.structures._tabular import Gibbs, Tables
+
+
+@dataclasses.dataclass(frozen=True)
+class Sequence(Gibbs):
+    """One of K tags at each of T steps. An outcome is the tags, `(*batch, T)`.
+
+    Scores are a pair `(unary, transition)`. `unary` is `(*batch, T, K)`. `transition[..., a, b]`
+    scores tag a followed by b, and is `(K, K)`, or anything else that broadcasts to
+    `(*batch, T - 1, K, K)`; its indicators and marginals always have that whole shape. `lengths`
+    gives the real number of steps.
+
+    SparseMAP penalises the unary marginals alone, so only those are unique.
+
+    Examples:
+        >>> scores = (jnp.array([[1.0, 0.0], [0.0, 0.5]]), 2 * jnp.eye(2))
+        >>> outcomes, best = Sequence().top_k(scores, 2)
+        >>> outcomes.tolist(), best.tolist()
+        ([[0, 0], [1, 1]], [3.0, 2.5])
+    """
+
+    def _arrange(self, scores: Any) -> Tables:
+        if not isinstance(scores, tuple | list) or len(scores) != 2:
+            raise ValueError("scores must be a pair (unary, transition) for a Sequence.")
+        unary, transition = as_float(scores[0], "unary"), as_float(scores[1], "transition")
+        if unary.ndim < 2 or 0 in unary.shape[-2:]:
+            raise ValueError(f"unary must have shape (*batch, T, K), not {unary.shape}.")
+        *batch, steps, tags = unary.shape
+        shape = (*batch, steps - 1, tags, tags)
+        if transition.shape[-2:] != (tags, tags):
+            raise ValueError(
+                f"transition must have shape {shape[-2:]} or {shape}, not {transition.shape}."
+            )
+        transition = broadcast(transition, shape, "transition").reshape(*shape[:-2], tags * tags)
+        # Row t holds the moves into step t, so the first row is a blank.
+        return unary, jnp.pad(transition, [*[(0, 0)] * len(batch), (1, 0), (0, 0)])
+
+    def _restore(self, tables: Tables) -> tuple[Array, Array]:
+        unary, moves = tables
+        return unary, moves.reshape(*unary.shape, unary.shape[-1])[..., 1:, :, :]
+
+    def _options(self, outcome: Array, width: int) -> tuple[Array, ...]:
+        before = jnp.concatenate([jnp.zeros_like(outcome[..., :1]), outcome[..., :-1]], axis=-1)
+        return outcome, before * width + outcome
+
+    def _best(self, loops: Loops, tables: Tables, length: Array) -> Array:
+        unary, moves = _square(tables)
+        steps, tags = unary.shape
+
+        def forward(t: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            reach, pointers = carry
+            best, pointer = loops.best(
+                lambda tag: at(reach, tag) + at(moves, t, tag), used=tags, size=tags
+            )
+            return rescale(best + at(unary, t))[0], put(pointers, pointer, t)
+
+        def backward(back: Array, path: Array) -> Array:
+            t = length - back
+            return put(path, at(pointers, t, at(path, t)), t - 1)
+
+        start = unary[0], jnp.zeros(unary.shape, jnp.int32)
+        reach, pointers = loops.count(1, length, forward, start)
+        return loops.count(1, length, backward, jnp.full(steps, first_max(reach)[1]))
+
+    def _k_best_size(self, k: int, positions: int) -> None:
+        return None
+
+    def _k_best(self, loops: Loops, tables: Tables, length: Array, k: int) -> tuple[Array, Array]:
+        unary, moves = _square(tables)
+
+        def forward(reach: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            # reach[a, r] scores the r-th best path that ends in a; a pointer is a * k + r.
+            extended = step[1].T[:, :, None] + reach
+            best, pointer = lax.top_k(extended.reshape(len(reach), -1), k)
+            return best + step[0][:, None], pointer
+
+        def backward(places: Array, pointers: Array) -> tuple[Array, Array]:
+            return pointers.ravel()[places], places // k
+
+        start = jnp.where(jnp.arange(k) == 0, unary[0][:, None], -jnp.inf)
+        reach, pointers = lax.scan(forward, start, (unary[1:], moves[1:]))
+        scores, places = lax.top_k(reach.ravel(), k)
+        first, rest = lax.scan(backward, places, pointers, reverse=True)
+        return jnp.concatenate([first[None] // k, rest]).T, scores
+
+    def _log_partition(self, tables: Tables, length: Array) -> Array:
+        unary, moves = _square(tables)
+
+        def forward(reach: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+            return rescale(log_sum(reach[:, None] + step[1]) + step[0])
+
+        reach, scales = lax.scan(forward, unary[0], (unary[1:], moves[1:]))
+        return log_sum(reach) + jnp.sum(scales)
+
+
+def _square(tables: Tables) -> tuple[Array, Array]:
+    unary, moves = tables
+    return unary, moves.reshape(*unary.shape, -1)
