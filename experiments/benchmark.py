@@ -6,7 +6,6 @@ Run it on an idle machine. It exits with status 1 if a target is missed.
 import functools
 import statistics
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,22 +17,10 @@ from jax import Array
 
 import cvljax
 from experiments._results import save
+from experiments._timing import check_targets, race
 
 SHAPES = [(4096, 10), (1024, 256), (256, 4096), (64, 32000)]
 BATCH, OUTCOMES, WIDTH, CHUNK = 64, 256, 512, 256
-
-
-def race(calls: dict[str, Callable[[], Any]], rounds: int = 9) -> dict[str, float]:
-    """Each call's median time in ms. They take turns, so that drift affects all alike."""
-    times: dict[str, list[float]] = {name: [] for name in calls}
-    for name, call in [*calls.items()] * rounds:
-        jax.block_until_ready(call())
-        count, start = 0, time.perf_counter()
-        while (elapsed := time.perf_counter() - start) < 0.1:
-            jax.block_until_ready(call())
-            count += 1
-        times[name].append(1000 * elapsed / count)
-    return {name: statistics.median(each) for name, each in times.items()}
 
 
 def forward_and_backward(mapping: Callable[[Array], Array]) -> Callable[..., Any]:
@@ -149,11 +136,7 @@ def main() -> int:
         ("expectation: compilations", sums["compilations"], "<=", 1),
         ("expectation: memory over one chunk's", memory["packed"] / one_chunk, "<=", 1),
     ]
-    targets = {}
-    for name, value, sense, target in figures:
-        met = value >= target if sense == ">=" else value <= target
-        targets[name] = {"value": value, "target": f"{sense} {target}", "met": met}
-        print(f"{name:52}{value:10.3g}  target {sense} {target:<7g}{'met' if met else 'MISSED'}")
+    targets = check_targets(figures)
     save("benchmark", {"targets": targets, "sparsemax": simplex, "expectation": sums})
     return int(not all(target["met"] for target in targets.values()))
 
