@@ -41,8 +41,8 @@ class Mixture:
         status: Shape `(*batch)`; a `Status` code that says why not. Solvers always set it.
         gap: Shape `(*batch)`; from `sparsemap`, the duality gap. The objective is within this of
             its optimum, and the penalised marginals within `sqrt(2 * gap)` of theirs.
-        steps: Shape `(*batch)`; from `sparsemap`, the solver's steps. It called the MAP oracle
-            twice more than that: to start, and to measure the last gap.
+        steps: Shape `(*batch)`; from `sparsemap`, the solver's steps, each of which calls the
+            MAP oracle once.
     """
 
     probs: Float[Array, "*batch slots"]

@@ -7,13 +7,13 @@ probabilities, from slopes that are computed afresh. Drift then costs steps, not
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from cvljax._arrays import epsilon
-from cvljax._loops import at, first_max, indices
+from cvljax._loops import TILE, at, first_max, indices
 from cvljax.solvers._iterate import Offer, Solver
 from cvljax.solvers._slots import Slots
 
@@ -23,7 +23,8 @@ class ActiveSet(Solver):
     """Solve SparseMAP exactly, in a finite number of steps (Niculae et al., 2018).
 
     Each step asks the MAP oracle for one outcome, finds the best mixture of the outcomes so far,
-    and drops those that get no probability.
+    and drops those that get no probability. At the optimum it adds, with a negligible probability
+    each, the tied outcomes that the gradient needs, as far as the capacity allows.
 
     Attributes:
         max_steps: The most steps; by default 20 per slot.
@@ -32,6 +33,8 @@ class ActiveSet(Solver):
             On a CPU, slots that stay unused cost little.
         tol: The duality gap that counts as exact; by default a few times its rounding error.
     """
+
+    _spans: ClassVar[bool] = True
 
     def _limits(self, usual: int, parts: int) -> tuple[int, int]:
         capacity = self.capacity or min(usual, parts + 1)
@@ -42,22 +45,25 @@ class ActiveSet(Solver):
 
     def _move(self, state: Array, offer: Offer) -> tuple[Array, Array, Array]:
         slots, live = offer.slots, offer.live
-        gains = jnp.where(live, offer.gains, 0)
+        gains = jnp.where(live & ~offer.solved, offer.gains, 0)
         correction = jnp.where(live, slots.times(state, gains), 0)
         nearest, height = project(
-            slots, state, offer.probs, live, offer.spreads, offer.distances, offer.slot
+            slots, state, offer.probs, live, offer.spreads, offer.distances, offer.row, offer.slot
         )
-        gain = at(offer.gains, offer.slot) - jnp.sum(nearest * gains)
+        gain = jnp.where(offer.solved, 0, at(offer.gains, offer.slot) - jnp.sum(nearest * gains))
         face = _Face(state, offer.probs, live, correction, nearest, height, gain, 0 * gain)
         face, plan = slots.loops.repeat(
             lambda carry: carry[1].blocked,
             lambda carry: _planned(_drop(slots, *carry), offer.noise),
             _planned(face, offer.noise),
         )
-        weight = face.weight + plan.rate
-        joins = (weight > 0) & (face.height > flatness(gain.dtype))
+        weight = jnp.where(offer.solved, offer.spare_weight, face.weight + plan.rate)
+        # A tilt finds a vertex far from the others' hull, if it finds one outside it at all.
+        joins = (weight > 0) & (face.height > jnp.where(offer.solved, 1 / 32, flatness(gain.dtype)))
         new = (indices(len(live)) == offer.slot) & joins
-        probs = jnp.maximum(jnp.where(new, weight, face.probs + plan.direction), 0)
+        probs = jnp.where(offer.solved, offer.probs, face.probs + plan.direction)
+        probs = jnp.maximum(jnp.where(new, weight, probs), 0)
+        probs = jnp.where(face.live, jnp.maximum(probs, offer.spare_weight), probs)
         inverse = extend(slots, face.inverse, new - face.nearest, face.height, joins)
         return inverse, probs / jnp.sum(probs), face.live | new
 
@@ -74,6 +80,7 @@ def project(
     live: Array,
     spreads: Array,
     distances: Array,
+    row: Array,
     slot: Array,
 ) -> tuple[Array, Array]:
     """The affine combination of live vertices nearest to `slot`'s, and its squared distance.
@@ -81,9 +88,23 @@ def project(
     Measuring from the mixture's mean, not from the origin, keeps the terms small.
     """
     own, mean = at(spreads, slot), jnp.sum(probs * spreads)
-    products = jnp.where(live, spreads - distances + (own - mean), 0)
+    products = jnp.where(live, spreads - row + (own - mean), 0)
     shift = jnp.where(live, slots.times(inverse, products), 0)
-    return probs + shift, 2 * own - mean - jnp.sum(products * shift)
+    if len(live) <= TILE:
+        return probs + shift, 2 * own - mean - jnp.sum(products * shift)
+
+    def unexplained(shift: Array) -> Array:
+        rest = products + slots.times(distances, shift, jnp.round(mean))
+        return jnp.where(live, rest - jnp.sum(probs * rest), 0)
+
+    # With many vertices the inverse's errors would compound. So project twice, and measure the
+    # distance to the point that was really found.
+    shift -= probs * jnp.sum(shift)
+    shift += jnp.where(live, slots.times(inverse, unexplained(shift)), 0)
+    shift -= probs * jnp.sum(shift)
+    height = 2 * own - mean - jnp.sum((products + unexplained(shift)) * shift)
+    rounding = 16 * epsilon(shift.dtype) * jnp.sum(shift**2)
+    return probs + shift, jnp.where(height > rounding, height, 0)
 
 
 def extend(slots: Slots, inverse: Array, normal: Array, height: Array, joins: Array) -> Array:

@@ -91,18 +91,32 @@ def _systematic(marginals: Array, binds: Array, budget: int | None) -> tuple[Arr
     def ends(x: Array) -> Array:
         return jnp.concatenate([jnp.zeros_like(x[..., :1]), jnp.cumsum(x, -1, x.dtype)], axis=-1)
 
-    def widths(cuts: Array, last: int) -> Array:
-        return jnp.diff(cuts, axis=-1, append=jnp.full_like(cuts[..., :1], last))
-
     # Overflow wraps around by a multiple of the unit, so it does no harm.
     positions = ends(arcs) & (unit - 1)
-    order = jnp.argsort(positions, axis=-1)
-    cuts = jnp.take_along_axis(positions, order, axis=-1)
-    bits = ((cuts[..., None] - positions[..., None, :-1]) & (unit - 1)) < arcs[..., None, :]
-    probs = widths(cuts, unit).astype(marginals.dtype) / unit
-    motion = ends(marginals - lax.stop_gradient(marginals))
-    probs += jnp.where(probs > 0, widths(jnp.take_along_axis(motion, order, axis=-1), 0), 0)
-    return probs, bits.astype(jnp.int32)
+    partly = (arcs > 0) & (arcs < unit)
+    # Ends with no fractional bit between them move together. So do the first and the last, when
+    # the budget is used up.
+    group = ends(partly.astype(jnp.int32))
+    if budget:
+        spent = (positions[..., -1:] == 0) & (_total(arcs / unit) > budget - 0.5)
+        group = jnp.where(spent & (group == group[..., -1:]), 0, group)
+    order = jnp.lexsort((group, positions), axis=-1)
+    rank, slot = jnp.argsort(order, axis=-1)[..., None, :], indices(order.shape[-1])[:, None]
+    first, last = rank[..., :-1], rank[..., 1:]
+    covers = jnp.where(
+        first < last, (first <= slot) & (slot < last), (first <= slot) | (slot < last)
+    )
+    bits = jnp.where(partly[..., None, :], covers, arcs[..., None, :] > 0)
+
+    def sizes(x: Array, last: int) -> Array:
+        cuts = jnp.take_along_axis(x, order, axis=-1)
+        return jnp.diff(cuts, axis=-1, append=jnp.full_like(cuts[..., :1], last))
+
+    # Ends that merely coincide have an outcome between them, which the gradient needs.
+    least = epsilon(marginals.dtype) / len(slot)
+    probs = jnp.maximum(sizes(positions, unit).astype(marginals.dtype) / unit, least)
+    probs += sizes(ends(marginals - lax.stop_gradient(marginals)), 0)
+    return jnp.where(sizes(group, -1) != 0, probs, 0), bits.astype(jnp.int32)
 
 
 def _fit_budget(arcs: Array, unit: int, binds: Array, budget: int) -> Array:

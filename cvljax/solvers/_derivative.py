@@ -71,18 +71,23 @@ def _respond_within(
 
     from_origin = distances_to(origin, slots)
 
-    def add_vertex(index: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
-        inverse, live = carry
+    def add_vertex(index: Array, carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        inverse, distances, live = carry
         so_far = Slots(loops, index + 1)
         row = distances_to(index, so_far)
-        nearest, height = project(so_far, inverse, at_origin, live, from_origin, row, index)
+        nearest, height = project(
+            so_far, inverse, at_origin, live, from_origin, distances, row, index
+        )
         # A Frank-Wolfe mixture may hold dependent vertices. Their probabilities stay as they are.
         joins = at(support, index) & (height > flatness(dtype))
         inverse = extend(so_far, inverse, (slot == index) - nearest, height, joins)
-        return inverse, put(live, joins, index)
+        if size > TILE:
+            distances = so_far.set_cross(distances, row, index)
+        return inverse, distances, put(live, joins, index)
 
-    start = jnp.zeros((size, size), dtype), slot == origin
-    inverse, live = loops.count(origin + 1, slots.used, add_vertex, start)
+    square = jnp.zeros((size, size), dtype)
+    start = square, square, slot == origin
+    inverse, _, live = loops.count(origin + 1, slots.used, add_vertex, start)
 
     def refine(old: _Refining) -> _Refining:
         """Conjugate gradients. The inverse is rounded, so it serves as the preconditioner."""

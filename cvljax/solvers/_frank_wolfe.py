@@ -43,7 +43,7 @@ class FrankWolfe(Solver):
     def _move(self, state: Any, offer: Offer) -> tuple[Any, Array, Array]:
         probs, gains, slot = offer.probs, offer.gains, indices(len(offer.probs))
         # The oracle's vertex may be in the mixture already.
-        known = offer.live & (offer.distances == 0) & (gains >= at(gains, offer.slot) - offer.noise)
+        known = offer.live & (offer.row == 0) & (gains >= at(gains, offer.slot) - offer.noise)
         best = jnp.where(jnp.any(known), first_true(known), offer.slot)
         loss, worst = first_max(jnp.where(offer.live, -gains, -jnp.inf))
         gain, mean = at(gains, best), jnp.sum(probs * offer.spreads)
@@ -58,7 +58,7 @@ class FrankWolfe(Solver):
         )
         if self.variant == "pairwise":
             direction = (slot == best).astype(probs.dtype) - (slot == worst)
-            move = direction, gain + loss, 2 * at(offer.distances, worst), share
+            move = direction, gain + loss, 2 * at(offer.row, worst), share
         elif self.variant == "away":
             curvature = 2 * at(offer.spreads, worst) - mean
             away = probs - (slot == worst), loss, curvature, share / (1 - share)

@@ -7,7 +7,7 @@ exactly, and the solvers need nothing else of the structure.
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from cvljax._loops import TILE, Loops, at, first_true, put
 from cvljax._mixture import Status
 from cvljax.solvers._polytope import Polytope
 from cvljax.solvers._slots import Slots, allocation, resize
+from cvljax.solvers._spanning import FIRST_TILT, tilted
 from cvljax.structures._tabular import Tables
 
 _RUNNING = -1
@@ -31,13 +32,18 @@ class Offer(NamedTuple):
     live: Array
     slot: Array
     distances: Array
-    """From the new vertex to each slot's."""
+    row: Array
+    """The distances from the new vertex."""
     spreads: Array
     """Each vertex's mean distance to the mixture's vertices: D p."""
     gains: Array
     """The objective's slope towards each vertex. The new one's is the duality gap."""
     noise: Array
     """The size of the rounding errors in `gains`."""
+    solved: Array
+    """Whether the mixture is optimal already."""
+    spare_weight: Array
+    """If so, and this is positive, the probability to give the vertex if it adds a direction."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -45,6 +51,8 @@ class Solver(abc.ABC):
     max_steps: int | None = None
     capacity: int | None = None
     tol: float | None = None
+    _spans: ClassVar[bool] = False
+    """Whether its state is the inverse that `_spanning` needs."""
 
     def __post_init__(self) -> None:
         if self.max_steps is not None:
@@ -87,6 +95,8 @@ class _Carry(NamedTuple):
     distances: Array
     live: Array
     state: Any
+    tilt: Array
+    """Positive while the solved mixture is being made to span its face."""
 
 
 def solve(
@@ -112,6 +122,9 @@ def solve(
 
     def step(old: _Carry) -> _Carry:
         (point,) = polytope.combine(loops, tables[:1], old.vertices, old.probs, old.used)
+        if solver._spans:
+            known = Slots(loops, old.used), old.state, old.vertices, old.live, point
+            point = loops.only_if(old.tilt > 0, lambda: tilted(polytope, *known, old.tilt), point)
         vertex, _ = polytope.best(loops, polytope.lower(tables, point), lengths)
         slot = first_true(~old.live)
         slots = Slots(loops, jnp.maximum(old.used, slot + 1))
@@ -126,22 +139,49 @@ def solve(
         gains -= jnp.sum(old.probs * jnp.where(old.live, gains, 0))
         gap = at(gains, slot)
         noise = epsilon(dtype) * (1 + at(spreads, slot) + jnp.abs(at(values, slot)))
-        offer = Offer(slots, old.probs, old.live, slot, row, spreads, gains, noise)
+        # In float64 a wide margin costs no accuracy that matters, and rules out a stall.
+        tolerance = noise * (1024 if dtype == jnp.float64 else 4)
+        spanning = old.tilt > 0
+        solved = spanning | (gap <= (tolerance if solver.tol is None else solver.tol))
+        on_face = gap > -3 * tolerance
+        spare_weight = jnp.where(spanning & on_face, epsilon(dtype) / capacity, 0).astype(dtype)
+        offer = Offer(
+            slots,
+            old.probs,
+            old.live,
+            slot,
+            distances,
+            row,
+            spreads,
+            gains,
+            noise,
+            solved,
+            spare_weight,
+        )
         state, probs, live = solver._move(old.state, offer)
+        count = jnp.sum(live, dtype=jnp.int32)
+
+        tilt = old.tilt
+        if solver._spans:
+            # Too steep a tilt leaves the face. An outcome that adds no direction ends the search.
+            tilt = jnp.where(on_face, old.tilt * at(live, slot), old.tilt / 4)
+            tilt = jnp.where(spanning, tilt, FIRST_TILT * (solved & (count > 1)))
+            tilt = jnp.where((tilt > 8 * tolerance) & (count < capacity), tilt, 0).astype(dtype)
 
         status = jnp.int32(_RUNNING)
-        for stop, reason in (
-            (jnp.sum(live, dtype=jnp.int32) > capacity, Status.OUT_OF_CAPACITY),
-            (old.steps >= max_steps, Status.OUT_OF_STEPS),
-            (jnp.isnan(gap + jnp.sum(probs)), Status.BAD_SCORES),
-            (gap <= (4 * noise if solver.tol is None else solver.tol), Status.EXACT),
+        for stop, code in (
+            (count > capacity, Status.OUT_OF_CAPACITY.value),
+            (old.steps >= max_steps, Status.OUT_OF_STEPS.value),
+            (jnp.isnan(gap + jnp.sum(probs)), Status.BAD_SCORES.value),
+            (solved, jnp.where(tilt > 0, _RUNNING, Status.EXACT.value)),
         ):
-            status = jnp.where(stop, jnp.int32(reason.value), status)
+            status = jnp.where(stop, jnp.int32(code), status)
         # The last move is not kept, so the gap is that of the mixture that is returned.
-        going = status == _RUNNING
-        probs, steps = jnp.where(going, probs, old.probs), old.steps + going
+        moved = (status == _RUNNING) & ~solved
+        probs, steps = jnp.where(moved | spanning, probs, old.probs), old.steps + moved
+        gap = jnp.where(spanning, old.gap, gap)
         return _Carry(
-            vertices, probs, slots.used, status, gap, steps, values, distances, live, state
+            vertices, probs, slots.used, status, gap, steps, values, distances, live, state, tilt
         )
 
     zeros = jnp.zeros(TILE, dtype)
@@ -157,6 +197,7 @@ def solve(
         distances=jnp.zeros((TILE, TILE), dtype),
         live=probs > 0,
         state=solver._start(probs),
+        tilt=zeros[0],
     )
 
     def running(carry: _Carry) -> Array:

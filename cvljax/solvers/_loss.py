@@ -14,9 +14,9 @@ from cvljax.solvers._active_set import ActiveSet
 from cvljax.solvers._frank_wolfe import FrankWolfe
 from cvljax.solvers._sparsemap import describe, sparsemap
 from cvljax.structures import BitVector, Categorical, Structure
-from cvljax.structures._from_map import flatten, unflatten
+from cvljax.structures._from_map import FromMap, flatten, unflatten
 from cvljax.structures._log_space import finite_or_zero
-from cvljax.structures._structure import available
+from cvljax.structures._structure import available, require
 from cvljax.structures._tabular import Tabular
 from cvljax.structures._vectors import mask_vector, real_entries
 
@@ -121,7 +121,10 @@ def _flat(structure: Any, scores: Any, lengths: Any, mixture: Mixture, target: A
         known = target < parts.shape[-1]
         parts = mask_vector(scores, lengths)
         parts -= jax.lax.stop_gradient(finite_or_zero(parts.max(-1, keepdims=True)))
-    if "to_indicators" in available(structure):
+    elif isinstance(structure, BitVector | FromMap) or "to_outcome" not in available(structure):
+        known = (target == 0) | (target == 1)
+    if {"to_outcome", "to_indicators"} & set(available(structure)):
+        require(structure, "to_indicators")
         wanted = structure.to_indicators(jnp.where(real, target, -1), scores)
     else:
         wanted = unflatten(flatten(target > 0, batch), scores, len(batch))

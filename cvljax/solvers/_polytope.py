@@ -5,7 +5,7 @@ The methods handle one example, whose scores are a tuple of tables.
 
 import dataclasses
 import math
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,9 @@ from cvljax.structures._tabular import Tables, Tabular, take
 
 
 class Polytope(Protocol):
+    headroom: ClassVar[float]
+    """What a tilt must take off every score, if the oracle needs none to be positive."""
+
     def best(self, loops: Loops, tables: Tables, lengths: Any) -> tuple[Array, Array]:
         """The MAP vertex, and a `Status`."""
 
@@ -58,6 +61,7 @@ class Codes:
     """A vertex is each position's option, so that work grows with the length, not the parts."""
 
     structure: Tabular
+    headroom: ClassVar[float] = 0.25
 
     def best(self, loops: Loops, tables: Tables, lengths: Any) -> tuple[Array, Array]:
         vertex, score = self.structure._scored_best(loops, tables, lengths)
@@ -117,6 +121,7 @@ class Indicators:
     tree: Any
     shapes: tuple[tuple[int, ...], ...]
     penalised: tuple[bool, ...]
+    headroom: ClassVar[float] = 0.0
 
     def unflatten(self, flat: Array) -> Any:
         leaves = [jax.ShapeDtypeStruct(shape, flat.dtype) for shape in self.shapes]

@@ -147,7 +147,12 @@ def _over_indicators(
     found = _solve(polytope, solver, (widen(flat),), lengths, bad, penalised)
     indicators = polytope.unflatten(found.vertices.astype(flat.dtype))
     if "to_outcome" in available(structure):
-        outcomes = structure.to_outcome(indicators)
+        outcomes = jnp.asarray(structure.to_outcome(indicators))
+        if outcomes.shape[: found.probs.ndim] != found.probs.shape:
+            raise ValueError(
+                f"to_outcome must keep the leading axes {found.probs.shape}, but gave shape "
+                f"{outcomes.shape}."
+            )
     else:
         outcomes = (indicators if isinstance(indicators, Array) else found.vertices).astype("int32")
     if isinstance(structure, BitVector):

@@ -35,7 +35,8 @@ class Structure(Protocol):
         """The k best outcomes `(*batch, k, ...)` and their scores `(*batch, k)`, best first.
 
         The returned scores must be differentiable in `scores`. If fewer than k outcomes
-        exist, the spare slots hold -1 and score `-inf`.
+        exist, the spare slots hold -1 and score `-inf`. `k_sparsemax` asks for one more than
+        its own k, to learn whether any outcome is left.
         """
         unsupported(self, "top_k")
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from cvljax import Status, sparsemap, sparsemap_loss
+from cvljax import Status, expectation, sparsemap, sparsemap_loss
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.structures import BitVector, DependencyTree, Matching, Sequence, Structure, from_map
 from tests.helpers import close, normal
@@ -198,6 +198,7 @@ def test_a_class_with_argmax_alone_and_a_map_function_that_closes_over_a_tracer(
 def test_a_target_out_of_range_is_not_a_plausible_loss():
     losses = sparsemap_loss(np.zeros((3, 2, 2)), [[0, 2], [0, -1], [-1, -1]], Matching())
     np.testing.assert_array_equal(losses, [np.nan, np.nan, 0])
+    assert jnp.isnan(sparsemap_loss(np.zeros((2, 2)), [[2, 0], [0.5, 1]], BitVector())).all()
 
 
 @pytest.mark.parametrize(
@@ -216,3 +217,38 @@ def test_a_target_out_of_range_is_not_a_plausible_loss():
 def test_errors_name_the_cause(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("structure", "scale"),
+    [(TREE, 0.3), (Matching(), 0), (FILES["projective"], 0.3), (Matching(), 0.3)],
+)
+def test_float32_gradients_where_few_outcomes_give_the_solution(structure, scale, float64):
+    """The solver converges before its outcomes span the face, and the gradient needs them all."""
+    size = 16 if scale else 6
+    scores, weights = normal(0, 8, size, size, scale=scale), normal(1, 8, size, size)
+    marginals, pull_back = jax.vjp(lambda s: sparsemap(s, structure).marginals, scores)
+    ahead, behind = (
+        sparsemap(scores + step * np.float64(weights), structure).marginals
+        for step in (1e-6, -1e-6)
+    )
+    assert marginals.dtype == np.float32
+    close(pull_back(weights)[0], (ahead - behind) / 2e-6, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("budget", "scores", "slopes"),
+    [
+        (None, [0.25, 0.75, 0.5, 0.5], [1, 2, 4, 8]),
+        (None, [0.5, 2, -1, 0.5], [1, 0, 0, 8]),
+        (2, [1, 1, 1, 1], [-2.75, -1.75, 0.25, 4.25]),
+    ],
+)
+def test_bits_whose_marginals_sum_to_whole_numbers(budget, scores, slopes):
+    def value(scores):
+        mixture = sparsemap(scores[None], BitVector(budget))
+        return expectation(lambda _, z: z @ jnp.array([1.0, 2, 4, 8]), mixture, None)[0], mixture
+
+    grads, mixture = jax.jit(jax.grad(value, has_aux=True))(np.float32(scores))
+    close(grads, slopes, atol=1e-5)
+    assert mixture.outcomes.sum(-1).max() <= (budget or 4)

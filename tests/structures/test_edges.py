@@ -111,3 +111,12 @@ def test_a_shared_transition_matrix_has_marginals_per_example_and_step():
     best = Sequence().argmax(scores)
     assert best[1].shape == (2, 2, 2, 2)
     close(cvljax.k_sparsemax(scores, 2, Sequence()).marginals, best)
+
+
+@pytest.mark.parametrize("single_root", [False, True])
+def test_tree_marginals_under_large_finite_masks(single_root):
+    tree, real = DependencyTree(single_root=single_root), np.arange(6) < 3
+    no_root, padded = -1e9 * np.eye(6), np.where(np.outer(real, real), 0, -1e9)
+    marginals = tree.marginals(np.stack([no_root, padded]))
+    close(marginals[0], np.full((6, 6), 1 / 6), atol=1e-5)
+    close(marginals[1].sum(0), np.ones(6), atol=1e-5)
