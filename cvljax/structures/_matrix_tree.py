@@ -45,7 +45,7 @@ def _remove(
 def _eliminate(table: Array, single_root: bool) -> tuple[Array, Array, Array]:
     """The log-partition, each arc's weight when it was removed, and the order of removal."""
 
-    def step(carry: tuple[Array, Array], _: None) -> tuple[tuple[Array, Array], Any]:
+    def step(carry: tuple[Array, Array], _: Any) -> tuple[tuple[Array, Array], Any]:
         arcs, left = carry
         # A word that the others can hardly head would give a tiny pivot, so it waits.
         best = jnp.max(arcs[:, :-1], axis=1, where=left[:-1], initial=-jnp.inf)
