@@ -96,8 +96,18 @@ class Loops:
         )[1]
 
     def only_if(self, needed: Array, compute: Callable[[], T], otherwise: T) -> T:
-        """Unlike `lax.cond` under `vmap`, this costs nothing when no example needs it."""
-        return self.count(0, needed.astype(jnp.int32), lambda *_: compute(), otherwise)
+        """`compute()` if it is needed. It costs nothing when no example needs it."""
+
+        def branch(needed: Array, otherwise: T) -> T:
+            result: T = lax.cond(needed, lambda: vary(compute(), self.axes), lambda: otherwise)
+            return result
+
+        otherwise = vary(otherwise, self.axes)
+        if self.rows == 1:
+            return branch(needed, otherwise)
+        # Under `vmap` a cond runs both branches, but a loop of no turns runs nothing. The cond
+        # inside it keeps XLA from moving the work out of the loop.
+        return self.count(0, needed.astype(jnp.int32), lambda i, x: branch(i == 0, x), otherwise)
 
     def windows(
         self,

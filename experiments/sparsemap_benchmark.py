@@ -85,7 +85,7 @@ def time_sparsemap(name: str, batch: int = BATCH) -> dict[str, Any]:
         "backward": prepare("backward", lambda fn, seeds: fn(seeds), pull_back, outputs),
     }
     # The best round, as for lp-sparsemap.
-    ms = race(calls, 20 if name in RACED and batch == BATCH else 4, min)
+    ms = race(calls, 20 if name in RACED and batch == BATCH else 2, min)
     mixture, memory = calls["forward"](), [fn.memory_analysis() for fn in compiled.values()]
     return {
         "ms_per_instance": ms["forward"] / batch,

@@ -75,14 +75,14 @@ def _respond_within(
         inverse, distances, live = carry
         so_far = Slots(loops, index + 1)
         row = distances_to(index, so_far)
+        if size > TILE:
+            distances = so_far.set_cross(distances, row, index)
         nearest, height = project(
             so_far, inverse, at_origin, live, from_origin, distances, row, index
         )
         # A Frank-Wolfe mixture may hold dependent vertices. Their probabilities stay as they are.
         joins = at(support, index) & (height > flatness(dtype))
         inverse = extend(so_far, inverse, (slot == index) - nearest, height, joins)
-        if size > TILE:
-            distances = so_far.set_cross(distances, row, index)
         return inverse, distances, put(live, joins, index)
 
     square = jnp.zeros((size, size), dtype)
