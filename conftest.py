@@ -38,7 +38,7 @@ def float64():
     jax.config.update("jax_enable_x64", False)
 
 
-@pytest.fixture(params=["cpu", "accelerator"])
+@pytest.fixture(params=["cpu", pytest.param("accelerator", marks=pytest.mark.wide)])
 def style(request, monkeypatch):
     """Runs a test with the loops that a CPU gets, and with those that an accelerator would."""
     if request.param == "cpu":

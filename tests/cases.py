@@ -169,9 +169,16 @@ CASES = {
 }
 
 
-def cases(*only, without=()):
+def cases(*only, without=(), quick=None):
+    """Parametrise over structures. With `quick`, only those run in `make test`."""
     names = [name for name in only or CASES if name not in without]
-    return pytest.mark.parametrize("case", [CASES[name] for name in names], ids=names)
+    marks = {name: [] if quick is None or name in quick else [pytest.mark.wide] for name in names}
+    params = [pytest.param(CASES[name], marks=marks[name], id=name) for name in names]
+    return pytest.mark.parametrize("case", params)
+
+
+def wide(*values):
+    return pytest.param(*values, marks=pytest.mark.wide)
 
 
 def rounding(scores):

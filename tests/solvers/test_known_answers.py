@@ -9,6 +9,7 @@ import pytest
 from cvljax import Status, expectation, sparsemap, sparsemap_loss
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.structures import BitVector, DependencyTree, Matching, Sequence, Structure, from_map
+from tests.cases import wide
 from tests.helpers import close, normal
 
 TREE = DependencyTree()
@@ -221,7 +222,7 @@ def test_errors_name_the_cause(call, message):
 
 @pytest.mark.parametrize(
     ("structure", "scale"),
-    [(TREE, 0.3), (Matching(), 0), (FILES["projective"], 0.3), (Matching(), 0.3)],
+    [(TREE, 0.3), (Matching(), 0), wide(FILES["projective"], 0.3), wide(Matching(), 0.3)],
 )
 def test_float32_gradients_where_few_outcomes_give_the_solution(structure, scale, float64):
     """The solver converges before its outcomes span the face, and the gradient needs them all."""

@@ -10,7 +10,7 @@ import pytest
 from cvljax import Status, expectation, sparsemap, sparsemap_loss
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.structures import Matching
-from tests.cases import CASES, cases, rounding
+from tests.cases import CASES, cases, rounding, wide
 from tests.helpers import SHARED, SPLIT, close, finite_difference, normal, on_four_devices
 
 DEFAULT = ActiveSet()
@@ -50,6 +50,12 @@ def check_every_example(case, solver):
 @cases()
 def test_the_default_solver_is_exact(case, style):
     assert check_every_example(case, DEFAULT).all()
+
+
+@cases("single root", "matching")
+@pytest.mark.parametrize("style", ["accelerator"], indirect=True)
+def test_examples_that_run_in_step(case, style):
+    assert check_every_example(case, ActiveSet(max_steps=99)).all()
 
 
 @cases("classes", "budget")
@@ -93,7 +99,8 @@ def objectives(case, solver=DEFAULT):
 @pytest.mark.parametrize(
     ("name", "solver"),
     [
-        *((name, DEFAULT) for name in CASES if "single" not in name),
+        *((name, DEFAULT) for name in ("budget", "sequence", "tree", "own")),
+        *(wide(name, DEFAULT) for name in ("classes", "bits", "projective", "wide matching")),
         ("tree", FrankWolfe(max_steps=9000)),
     ],
 )
@@ -117,7 +124,7 @@ def test_any_function_of_the_outcome_with_the_support_held_fixed(float64, style)
     assert not np.delete(jacobian, used, axis=0).any()
 
 
-@cases("sequence", "budget", "own")
+@cases("sequence", "budget", "own", quick=["sequence"])
 def test_the_hessian_through_the_mixture(case, float64):
     both = objectives(case)
     scores = np.float64(normal(0, 1, case.mask(0).size, scale=0.3)) + 0.4
@@ -130,8 +137,9 @@ def test_the_hessian_through_the_mixture(case, float64):
     ("name", "way"),
     [
         *(("single root", way) for way in ("vmap", "scan", "pmap", "shard_map")),
-        *((name, "shard_map") for name in ("sequence", "projective", "matching", "budget", "own")),
-        ("own", "vmap"),
+        ("budget", "shard_map"),
+        *(wide(name, "shard_map") for name in ("sequence", "projective", "matching", "own")),
+        wide("own", "vmap"),
     ],
 )
 def test_transformations_with_ties_masks_and_mixed_lengths(name, way):
@@ -162,7 +170,10 @@ def test_transformations_with_ties_masks_and_mixed_lengths(name, way):
     assert not np.array(found[1][1])[~np.isfinite(scores)].any()
 
 
-@cases(without=("single root", "projective", "bits", "matching"))
+@cases(
+    without=("single root", "projective", "bits", "matching"),
+    quick=("sequence", "budget", "classes"),
+)
 def test_the_loss_and_its_gradient(case):
     scores, lengths = case.examples()
     rng, targets, wanted = np.random.default_rng(0), [], []
@@ -209,7 +220,7 @@ def test_the_losss_hessian_is_the_jacobian_of_the_marginals():
     close(jax.jit(hessian)(scores), jacobian, atol=1e-5)
 
 
-@cases("matching", "budget", "classes", "own")
+@cases("matching", "budget", "classes", "own", quick=("matching", "budget"))
 def test_half_precision_and_bad_rows(case):
     scores = normal(0, 2, 2, case.mask(0).size).astype(jnp.bfloat16)
     clean = case.flatten(solve(case, np.float32(scores)).marginals)

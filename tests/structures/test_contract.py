@@ -10,8 +10,6 @@ import cvljax
 from tests.cases import cases, rounding
 from tests.helpers import close, normal, on_four_devices
 
-GIBBS = cases(without=("matching", "wide matching", "own"))
-
 
 def operation(case, name, *arguments):
     def call(flat, length=None):
@@ -34,7 +32,7 @@ def test_argmax_is_a_best_outcome(case, style):
             assert not indicators.any()
 
 
-@GIBBS
+@cases(without=("matching", "wide matching", "own"))
 def test_gibbs_marginals_and_log_partition(case):
     scores, lengths = case.examples()
     partition = operation(case, "log_partition")
@@ -49,7 +47,7 @@ def test_gibbs_marginals_and_log_partition(case):
         close(found, softmax(each) @ parts if len(each) else np.zeros(len(row)), atol=2e-5)
 
 
-@GIBBS
+@cases(without=("matching", "wide matching", "own"), quick=("sequence", "single root"))
 def test_the_marginals_derivative_is_the_covariance(case):
     scores = normal(0, case.mask(0).size)
     scores[1] = -np.inf
@@ -107,7 +105,7 @@ def test_outcomes_and_indicators_convert(case):
     close(case.flatten(case.structure.to_indicators(outcomes, like)), parts)
 
 
-@cases("budget", "sequence", "single root", "projective", "classes")
+@cases("budget", "sequence", "single root", "projective", "classes", quick=["single root"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float64"])
 def test_types_batch_axes_devices_and_bad_rows(case, dtype, float64):
     scores = normal(0, 4, 2, case.mask(0).size).astype(jnp.dtype(dtype))
