@@ -4,7 +4,7 @@ Importing this package loads the core only: pure functions over arrays. The laye
 trainer and the tasks are in `cvljax.nn`, `cvljax.train` and `cvljax.tasks`.
 """
 
-from cvljax import counterfactual, solvers, structures
+from cvljax import counterfactual, latent, solvers, structures
 from cvljax._mixture import Mixture, Status
 from cvljax.latent import entropy, expectation, log_expectation, map_support
 from cvljax.simplex import entmax, entmax_loss, sparsemax, sparsemax_loss
@@ -19,6 +19,7 @@ __all__ = [
     "entropy",
     "expectation",
     "k_sparsemax",
+    "latent",
     "log_expectation",
     "map_support",
     "solvers",

@@ -102,6 +102,11 @@ def check_range(value: ArrayLike, name: str, low: float, high: float = np.inf) -
         raise ValueError(f"{name} must be in [{low:g}, {high:g}), not {value}.")
 
 
+def check_positive(value: float, name: str) -> None:
+    if not 0 < value < np.inf:
+        raise ValueError(f"{name} must be positive, not {value}.")
+
+
 def batch_size(tree: Any, name: str, expected: int | None = None) -> int:
     """The length of the leading axis, which every leaf of `tree` must share."""
     for path, leaf in jax.tree_util.tree_leaves_with_path(tree):

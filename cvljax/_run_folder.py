@@ -1,9 +1,12 @@
 """The files of a run, which the trainer writes and the reports read."""
 
+import base64
 import dataclasses
+import io
 import json
 import math
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -89,6 +92,22 @@ class RunFolder:
 
     def info(self) -> dict[str, Any]:
         return dict(read_json(self.path / "data.json", ("info",))["info"])
+
+    def write_pictures(self, pictures: Mapping[str, Any]) -> None:
+        """Store arrays of pixels as PNG, by title."""
+        from PIL import Image
+
+        encoded = {}
+        for title, pixels in pictures.items():
+            Image.fromarray(pixels).save(png := io.BytesIO(), "PNG")
+            encoded[title] = base64.b64encode(png.getvalue()).decode()
+        if encoded:
+            self.write("pictures", {"png": encoded})
+
+    def pictures(self) -> dict[str, str]:
+        """Each picture's PNG file in Base64, by title."""
+        path = self.path / "pictures.json"
+        return dict(read_json(path, ("png",))["png"]) if path.is_file() else {}
 
     def log(self, row: dict[str, Any]) -> None:
         with self._log.open("a", encoding="utf-8", newline="\n") as file:

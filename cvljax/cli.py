@@ -28,7 +28,7 @@ __all__ = ["main"]
 # The trainer and the tasks are imported late: `--help` stays quick, and a user's module may
 # make arrays, after which the number of CPU devices is fixed.
 
-_TASK_HELP = "vqa, semisup-vae, or your own as my_module:MyTask"
+_TASK_HELP = "vqa, signal-game, semisup-vae, bit-vae, or your own as my_module:MyTask"
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -69,7 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("run", metavar="RUN", type=Path, help="a run folder")
     evaluate.add_argument("--data", type=Path, help="other data; by default what the run read")
     evaluate.add_argument("--images", type=Path, help="vqa: where the images are now")
-    evaluate.add_argument("--weights", type=Path, help="vqa: where the ResNet's weights are now")
+    evaluate.add_argument("--weights", type=Path, help="where the ResNet's weights are now")
     evaluate.add_argument("--devices", type=int, help="how many devices share each batch")
     evaluate.add_argument("--json", action="store_true", help="print JSON, shaped like result.json")
     return parser
@@ -133,9 +133,21 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
             raise InputError("compare takes --methods, not --method.")
         many, task = parse(_flags.Compare(), "")
         tasks = [parse(_flags.Compare(), method)[1] for method in many.methods or kind.methods]
+        tasks = tasks if many.methods else _applicable(tasks)
         out = many.out or _default_folder(task, many, "compare")
         report.print_summary(train.compare(tasks, out, seeds=many.seeds, **_shared(many)))
     print(f"Report: {out / 'report.html'}")
+
+
+def _applicable(tasks: "list[Task]") -> "list[Task]":
+    kept = []
+    for task in tasks:
+        try:
+            task.check()
+            kept.append(task)
+        except InputError as error:
+            say(f"Leaving out {task.method}. {error}")
+    return kept
 
 
 def _shared(options: _flags.Common) -> dict[str, Any]:

@@ -17,7 +17,9 @@ def machine() -> dict[str, Any]:
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     return {
         "processor": model[1] if model else platform.processor(),
-        "cores": os.cpu_count(),
+        "cores": len(os.sched_getaffinity(0))
+        if hasattr(os, "sched_getaffinity")
+        else os.cpu_count(),
         "device": jax.devices()[0].device_kind,
         "python": platform.python_version(),
         "jax": jax.__version__,

@@ -1,22 +1,28 @@
-"""The semi-supervised VAE on MNIST: sparsemax against the dense sum."""
-
-from pathlib import Path
+"""The semi-supervised VAE on MNIST: sparsemax against the dense sum, then every estimator."""
 
 import tyro
 
-from cvljax import report, train
 from cvljax.tasks import SemisupVAE
-from experiments._results import save
+from experiments._table import Options, Row, rates, run_table
+
+SHORT = {"steps": 4000, "warm_steps": 1000, "eval_every": 1000}
 
 
-def main(data: Path, preset: str = "cpu", seeds: int = 3, out: Path = Path("runs")) -> None:
-    """Train both methods on the IDX files under `data`. Finished runs are skipped."""
-    name = f"semisup-vae-mnist-{preset}"
-    tasks = [SemisupVAE.from_preset(preset, method=method) for method in SemisupVAE.methods]
-    summary = train.compare(tasks, out / name, seeds=seeds, data=data)
-    report.print_summary(summary)
-    save(name, summary)
+def main(options: Options) -> None:
+    def row(method: str, **budget: int) -> Row:
+        return Row(
+            SemisupVAE.from_preset(options.preset, method=method, **budget), rates(1e-3, 3e-3)
+        )
+
+    # Over classes, sparsemap is sparsemax.
+    methods = [method for method in SemisupVAE.methods if method != "sparsemap"]
+    if options.preset == "cpu":
+        rows = {method: row(method) for method in ("sparsemax", "dense")}
+        rows |= {f"{method}-short": row(method, **SHORT) for method in methods}
+    else:
+        rows = {method: row(method) for method in methods}
+    run_table("semisup-vae", rows, options)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    main(tyro.cli(Options, description=__doc__))

@@ -42,7 +42,7 @@ class Toy(Task):
     def build(self, info, rngs):
         return Net(rngs)
 
-    def init_state(self):
+    def init_state(self, info, key):
         return {"seen": 0}
 
     def loss(self, model, batch, step):

@@ -116,7 +116,7 @@ def find_files(root: Path) -> Iterator[list[File]]:
     files = []
     with contextlib.ExitStack() as stack:
         for path in _walk(root) if root.is_dir() else [root]:
-            if path.suffix.lower() != ".zip":
+            if path.suffix.lower() not in (".zip", ".npz"):
                 files.append(File(path))
                 continue
             try:

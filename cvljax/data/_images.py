@@ -1,9 +1,11 @@
 """Plain images in folders and zips, as grids of regions."""
 
 import collections
+import dataclasses
+import hashlib
 import io
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,6 +24,20 @@ Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
 _BATCH = 16
 
 
+@dataclasses.dataclass(frozen=True)
+class Pixels:
+    """An RGB image that is in memory already, and stands in for a `File`."""
+
+    values: NDArray[np.uint8]
+
+    @property
+    def stamp(self) -> str:
+        return hashlib.sha256(self.read()).hexdigest()
+
+    def read(self) -> bytes:
+        return self.values.tobytes()
+
+
 def is_image(file: File) -> bool:
     return IMAGE_SUFFIX.search(file.name) is not None
 
@@ -38,10 +54,11 @@ def match_images(files: Iterable[File], keys: Iterable[str]) -> dict[str, File]:
     }
 
 
-def decode(file: File, content: bytes, size: int) -> NDArray[np.uint8]:
+def decode(file: File | Pixels, content: bytes, size: int) -> NDArray[np.uint8]:
     """Upright RGB pixels, scaled to a square so that no object is cropped away."""
     try:
-        image = ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        raw = isinstance(file, Pixels) and Image.fromarray(file.values)
+        image = raw or ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
         if image.mode.startswith("I;16"):  # Converting would clip it to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
         white = Image.new("RGBA", image.size, "white")
@@ -60,7 +77,10 @@ def _grid_boxes(cells: int) -> NDArray[np.float32]:
 
 
 def read_images(
-    images: dict[str, File], size: int, encoder_name: str, make_encoder: Callable[[], Encoder]
+    images: Mapping[str, File | Pixels],
+    size: int,
+    encoder_name: str,
+    make_encoder: Callable[[], Encoder],
 ) -> Regions:
     """The store of the images' grids. The encoder is made only if the cache lacks them."""
 

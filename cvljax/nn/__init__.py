@@ -1,7 +1,9 @@
 """Flax NNX models."""
 
+from cvljax.nn._bit_vae import BitVAE
 from cvljax.nn._resnet import ResNet18
+from cvljax.nn._signal_game import SignalPlayers
 from cvljax.nn._updn import UpDn
 from cvljax.nn._vae import SemiSupervisedVAE
 
-__all__ = ["ResNet18", "SemiSupervisedVAE", "UpDn"]
+__all__ = ["BitVAE", "ResNet18", "SemiSupervisedVAE", "SignalPlayers", "UpDn"]

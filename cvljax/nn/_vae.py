@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from cvljax._arrays import is_float
 from cvljax.nn._layers import MLP
 
 
@@ -35,12 +36,22 @@ class SemiSupervisedVAE(nnx.Module):
     def negative_elbo(
         self,
         x: Float[Array, "*batch pixels"],
-        z: Int[Array, "*batch"],
+        z: Int[Array, "*batch"] | Float[Array, "*batch classes"],
         noise: Float[Array, "*batch style"],
     ) -> Float[Array, "*batch"]:
-        """The reconstruction loss of one draw of h, made from standard `noise`, plus h's KL."""
-        label = jax.nn.one_hot(z, self.classes, dtype=x.dtype)
+        """The reconstruction loss of one draw of h, made from standard `noise`, plus h's KL.
+
+        `z` is the class's index, or floating-point weights over the classes.
+        """
+        z = jnp.asarray(z)
+        label = z if is_float(z) else jax.nn.one_hot(z, self.classes, dtype=x.dtype)
         mean, log_std = jnp.split(self.encoder(jnp.concatenate([x, label], -1)), 2, axis=-1)
         logits = self.decoder(jnp.concatenate([mean + jnp.exp(log_std) * noise, label], -1))
         divergence = (mean**2 + jnp.exp(2 * log_std) - 1) / 2 - log_std
         return jnp.sum(jax.nn.softplus(logits) - x * logits, -1) + jnp.sum(divergence, -1)
+
+    def reconstruct(self, x: Float[Array, "*batch pixels"]) -> Float[Array, "*batch pixels"]:
+        """The pixels' means, from the likeliest class and the mean of its style."""
+        label = jax.nn.one_hot(jnp.argmax(self.classifier(x), -1), self.classes, dtype=x.dtype)
+        mean, _ = jnp.split(self.encoder(jnp.concatenate([x, label], -1)), 2, axis=-1)
+        return jax.nn.sigmoid(self.decoder(jnp.concatenate([mean, label], -1)))

@@ -9,8 +9,9 @@ import jinja2
 
 from cvljax._errors import InputError
 from cvljax._run_folder import RunFolder, write_text
-from cvljax.report._curves import Log, curves
-from cvljax.report._summary import Table, caption, summarize, tables
+from cvljax.report._curves import Log, cost_curves, curves
+from cvljax.report._plots import Picture
+from cvljax.report._summary import Table, caption, seconds_per_step, summarize, tables
 
 
 def write_report(runs: Iterable[str | os.PathLike[str]], path: str | os.PathLike[str]) -> None:
@@ -44,19 +45,32 @@ def _section(runs: list[RunFolder]) -> dict[str, Any]:
         settings[config["method"]] = {**config["settings"], "steps": config["steps"]}
     names = dict.fromkeys(name for each in settings.values() for name in each if name != "method")
     rows = [[name, *(str(each.get(name, "")) for each in settings.values())] for name in names]
-    chosen = [
-        [str(result[key]) for key in ("method", "seed", "steps", "selected_step")]
-        for result in (run.result() for run in runs)
-    ]
+    chosen, warnings = [], []
+    pictures: dict[tuple[str, str], Picture] = {}
+    for run in runs:
+        result, pace = run.result(), seconds_per_step(run.rows())
+        label = f"{result['method']}, seed {result['seed']}"
+        facts = [str(result[key]) for key in ("method", "seed", "steps", "selected_step")]
+        chosen.append([*facts, "" if pace is None else f"{pace:.3g}"])
+        warnings += [f"{label}: {warning}" for warning in result.get("warnings", ())]
+        for title, png in run.pictures().items():
+            picture = Picture(f"{title}: {label}", f"data:image/png;base64,{png}")
+            pictures.setdefault((title, result["method"]), picture)
     return {
         "task": summary["task"],
         "data": runs[0].config()["data"],
         "caption": caption(summary),
         "tables": tables(summary),
-        "curves": curves(logs),
+        "warnings": warnings,
+        "curves": cost_curves(logs) + curves(logs),
+        "pictures": list(pictures.values()),
         "banded": len(runs) > len(logs),
         "details": [
-            Table("Runs", ["method", "seed", "steps", "step chosen on val"], chosen),
+            Table(
+                "Runs",
+                ["method", "seed", "steps", "step chosen on val", "seconds per step"],
+                chosen,
+            ),
             Table("Settings", ["setting", *settings], rows),
         ],
     }

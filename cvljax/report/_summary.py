@@ -1,5 +1,6 @@
 """Means and spreads over seeds, and the tables that show them."""
 
+import itertools
 import os
 import statistics
 from collections.abc import Iterable
@@ -48,6 +49,16 @@ def _spread(values: list[Any]) -> dict[str, Any]:
         "std": statistics.stdev(values) if known and len(values) > 1 else None,
         "values": values,
     }
+
+
+def seconds_per_step(log: list[dict[str, Any]]) -> float | None:
+    """The mean between training rows, which leaves out compiling and validation."""
+    spans = [
+        (b["seconds"] - a["seconds"], b["step"] - a["step"])
+        for a, b in itertools.pairwise(log)
+        if b["split"] == "train" and b["step"] > a["step"]
+    ]
+    return sum(s for s, _ in spans) / sum(n for _, n in spans) if spans else None
 
 
 class Table(NamedTuple):

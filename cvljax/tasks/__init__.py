@@ -3,11 +3,15 @@
 import types
 from collections.abc import Mapping
 
+from cvljax.tasks._bit_vae import BitVectorVAE
 from cvljax.tasks._semisup_vae import SemisupVAE
+from cvljax.tasks._signal_game import SignalGame
 from cvljax.tasks._vqa import VQA
 from cvljax.train import Task
 
-TASKS: Mapping[str, type[Task]] = types.MappingProxyType({t.name: t for t in (VQA, SemisupVAE)})
+_ALL = (VQA, SignalGame, SemisupVAE, BitVectorVAE)
+
+TASKS: Mapping[str, type[Task]] = types.MappingProxyType({task.name: task for task in _ALL})
 """The tasks by their names on the command line."""
 
-__all__ = ["TASKS", "VQA", "SemisupVAE"]
+__all__ = ["TASKS", "VQA", "BitVectorVAE", "SemisupVAE", "SignalGame"]

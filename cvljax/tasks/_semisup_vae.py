@@ -15,12 +15,13 @@ from flax import nnx
 from jax import Array, lax
 from numpy.typing import NDArray
 
-import cvljax
+from cvljax import latent
 from cvljax._errors import InputError
-from cvljax.data._digits import generate_digits
-from cvljax.data._idx import Images, read_mnist
+from cvljax.data._idx import Images
 from cvljax.nn import SemiSupervisedVAE
-from cvljax.train import Data, Output, Step, Task
+from cvljax.tasks._grey_images import flat_images, reconstructions
+from cvljax.tasks._latent import LatentTask
+from cvljax.train import Data, Output, Split, Step
 from cvljax.train._task import require_positive, require_range
 
 
@@ -41,11 +42,10 @@ class _Pairs:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SemisupVAE(Task):
+class SemisupVAE(LatentTask):
     """A VAE on MNIST that learns the digit from few labels, summing over it where it has none."""
 
     name: ClassVar[str] = "semisup-vae"
-    methods: ClassVar[tuple[str, ...]] = ("sparsemax", "dense")
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {"steps": 60, "warm_steps": 20, "eval_every": 20, "hidden": 32, "examples": 600},
         # 100 epochs of the 5,000 labelled images, then 200 of the 45,000 others.
@@ -53,12 +53,14 @@ class SemisupVAE(Task):
             "steps": 7900 + 140_800,
             "warm_steps": 7900,
             "eval_every": 704,
-            "learning_rate": 5e-4,
             "final_rate_share": 1.0,
             "classification_weight": 1.0,
             "unlabelled_weight": 9.0,
         },
-        "paper/dense": {"learning_rate": 1e-3},
+        **{
+            f"paper/{m}": {"learning_rate": 5e-4} for m in ("sparsemax", "k-sparsemax", "sparsemap")
+        },
+        **{f"paper/{m}": {"learning_rate": 1e-4} for m in ("sfe", "sfe-plus")},
     }
 
     steps: int = 15_000
@@ -87,6 +89,10 @@ class SemisupVAE(Task):
     """The width of the encoder and the decoder; the classifier's is twice that."""
     style: int = 8
     """The width of the Gaussian latent variable."""
+    k: int = 3
+    """k-sparsemax: the most digits that are summed."""
+    temperature_decay: float = 1e-4
+    """gumbel and st-gumbel: the temperature is max(0.5, exp(-this * step))."""
     examples: int = 12_000
     """How many digits to generate when there is no data folder."""
 
@@ -97,20 +103,12 @@ class SemisupVAE(Task):
         require_range(self, 0, math.inf, "warm_steps", "final_rate_share", *weights)
         require_range(self, 0, 1, "labelled")
 
+    @property
+    def _width(self) -> int:
+        return 10
+
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
-        if path is None:
-            train, test = (
-                generate_digits(self.examples, 0),
-                generate_digits(-(-self.examples // 6), 1),
-            )
-        else:
-            train, test = read_mnist(path).values()
-        train, test = (Images(x.reshape(len(x), -1), y) for x, y in (train, test))
-        pixels = train.pixels.shape[1]
-        if info is not None and info["pixels"] != pixels:
-            raise InputError(
-                f"{path} has {pixels} pixels per image, but the run had {info['pixels']}."
-            )
+        train, test = flat_images(path, info, self.examples, self._width)
         # One fixed split for every seed and method: on MNIST 10,000, 5,000 and 45,000 images.
         order = np.random.default_rng(0).permutation(len(train.labels))
         held = len(order) // 6
@@ -133,7 +131,7 @@ class SemisupVAE(Task):
                 "val": {"image": train.pixels[val], "label": train.labels[val]},
                 "test": {"image": test.pixels, "label": test.labels},
             },
-            {"pixels": pixels},
+            {"pixels": train.pixels.shape[1]},
             hashlib.sha256(train.pixels.tobytes() + train.labels.tobytes()).hexdigest(),
             notes,
         )
@@ -154,25 +152,32 @@ class SemisupVAE(Task):
             optax.scale_by_learning_rate(optax.join_schedules(rates, [self.warm_steps])),
         )
 
+    def init_state(self, info: dict[str, Any], key: Array) -> Any:
+        return latent.init_state(self.estimator, key, info["pixels"])
+
     def loss(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
         x, noise = self._draw(batch["image"], step.keys, 0)
         supervised, accuracy = self._labelled(model, x, noise, batch["label"])
 
-        def unlabelled() -> tuple[Array, Array]:
-            return self._unlabelled(model, *self._draw(batch["unlabelled"], step.keys, 1))
+        def unlabelled() -> tuple[latent.Estimate, Any]:
+            return self._unlabelled(model, *self._draw(batch["unlabelled"], step.keys, 1), step)
 
-        warm, zeros = step.number < self.warm_steps, jnp.zeros_like(supervised)
-        bound, calls = lax.cond(warm, lambda: (zeros, zeros), unlabelled)
-        metrics: dict[str, Any] = {"accuracy": accuracy, "decoder_calls": (calls, ~warm)}
-        return Output(supervised + self.unlabelled_weight * bound, metrics)
+        warm, blank = step.number < self.warm_steps, jax.eval_shape(unlabelled)[0]
+        blank = jax.tree.map(jnp.zeros_like, blank)
+        found, state = lax.cond(warm, lambda: (blank, step.state), unlabelled)
+        metrics = {"accuracy": accuracy, **self._costs(found, ~warm)}
+        return Output(supervised + self.unlabelled_weight * found.loss, metrics, state)
 
     def evaluate(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
         """The training objective, with each image as both the labelled and the unlabelled one."""
         x, noise = self._draw(batch["image"], step.keys, 0)
         supervised, accuracy = self._labelled(model, x, noise, batch["label"])
-        bound, calls = self._unlabelled(model, x, noise)
-        metrics = {"accuracy": accuracy, "decoder_calls": calls, "negative_elbo": bound}
-        return Output(supervised + self.unlabelled_weight * bound, metrics)
+        found, _ = self._unlabelled(model, x, noise, step, training=False)
+        metrics = {"accuracy": accuracy, "negative_elbo": found.loss, **self._costs(found)}
+        return Output(supervised + self.unlabelled_weight * found.loss, metrics)
+
+    def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
+        return reconstructions(model, splits["val"])
 
     def _draw(self, images: Array, keys: Array, stream: int) -> tuple[Array, Array]:
         """Freshly binarised pixels, and the noise of the style."""
@@ -188,30 +193,22 @@ class SemisupVAE(Task):
         self, model: SemiSupervisedVAE, x: Array, noise: Array, labels: Array
     ) -> tuple[Array, Array]:
         scores = model.classifier(x)
-        if self.method == "sparsemax":
-            mistake = cvljax.sparsemax_loss(scores, labels)
-        else:
-            mistake = optax.softmax_cross_entropy_with_integer_labels(scores, labels)
+        mistake = latent.label_loss(scores, labels, self.estimator)
         accuracy = 100.0 * (jnp.argmax(scores, -1) == labels)
         loss = model.negative_elbo(x, labels, noise) + self.classification_weight * mistake
         return loss, accuracy
 
-    def _unlabelled(self, model: SemiSupervisedVAE, x: Array, noise: Array) -> tuple[Array, Array]:
-        """The negative ELBO under a uniform prior over the digit, and the decoder's calls."""
-        scores = model.classifier(x)
-        if self.method == "sparsemax":
-            probs, chunk = cvljax.sparsemax(scores), len(x)
-        else:
-            # The floor keeps a class whose probability underflows in the dense sum.
-            probs, chunk = jnp.maximum(jax.nn.softmax(scores), 1e-20), scores.size
-        expected = cvljax.expectation(
-            lambda row, z: model.negative_elbo(row[0], z, row[1]),
-            probs,
-            (x, noise),
-            chunk_size=chunk,
-        )
-        bound = expected - cvljax.entropy(probs) + math.log(model.classes)
-        return bound, jnp.sum(probs != 0, axis=-1, dtype=bound.dtype)
+    def _unlabelled(
+        self, model: SemiSupervisedVAE, x: Array, noise: Array, step: Step, training: bool = True
+    ) -> tuple[latent.Estimate, Any]:
+        """An estimate whose loss is the negative ELBO, under a uniform prior over the digit."""
+
+        def decode(row: tuple[Array, Array], z: Array) -> tuple[Array, None]:
+            return model.negative_elbo(row[0], z, row[1]), None
+
+        found, state = self._estimate(decode, model.classifier(x), (x, noise), x, step, training)
+        bound = found.loss - found.entropy + math.log(model.classes)
+        return dataclasses.replace(found, loss=bound), state
 
 
 def _restart_at(step: int, inner: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -180,7 +180,7 @@ class VQA(VQAData):
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Model:
         return Model(self, info, rngs)
 
-    def init_state(self) -> cf.State:
+    def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
         return cf.init_state(cf.BetaPosterior(self.prior, self.prior, self.window))
 
     def optimizer(self) -> optax.GradientTransformation:

@@ -7,20 +7,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-from flax import nnx
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax.data._bottom_up import is_bottom_up, read_bottom_up, starts_well
 from cvljax.data._files import File, find_files
-from cvljax.data._images import Encoder, is_image, match_images, read_images, to_patches
+from cvljax.data._images import is_image, match_images, read_images, to_patches
 from cvljax.data._question import Question
 from cvljax.data._question_splits import Splits, read_splits
 from cvljax.data._regions import Regions
 from cvljax.data._scenes import generate_scenes
 from cvljax.data._vocabulary import encode, list_answers, list_words, tokenize
 from cvljax.nn._layers import PatchEncoder
-from cvljax.nn._resnet import PRETRAINED, ResNet18
+from cvljax.tasks._resnet import resnet_encoder, resnet_name
 from cvljax.train import Data, Task
 from cvljax.train._task import require_positive, require_range
 
@@ -174,19 +173,9 @@ class VQAData(Task):
             patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
             size = self.image_size // _CELL * PatchEncoder.PATCH
             return read_images(found, size, "patches", lambda: patches), "scratch"
-        name = PRETRAINED if self.weights is None else File(Path(self.weights)).digest()
-        return read_images(found, self.image_size, name, self._resnet), "resnet18"
-
-    def _resnet(self) -> Encoder:
-        try:
-            model = ResNet18.pretrained(self.weights)
-        except InputError as error:
-            raise InputError(
-                f"{error}\nGive a copy with --weights FILE, or pass --encoder scratch to train a "
-                "small image encoder instead."
-            ) from None
-        run = nnx.jit(lambda model, pixels: model(pixels))
-        return lambda pixels: np.asarray(run(model, pixels)).reshape(len(pixels), -1, 512)
+        otherwise = "pass --encoder scratch to train a small image encoder instead"
+        resnet = functools.partial(resnet_encoder, self.weights, otherwise)
+        return read_images(found, self.image_size, resnet_name(self.weights), resnet), "resnet18"
 
 
 def _require_all(asked: dict[str, Question], present: dict[str, Any], place: str) -> None:

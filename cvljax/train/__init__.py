@@ -5,11 +5,12 @@ from cvljax.train._compare import compare
 from cvljax.train._evaluate import evaluate, load_model
 from cvljax.train._fit import fit
 from cvljax.train._loop import Diverged, Interrupted
-from cvljax.train._task import Data, Output, Split, Step, Task
+from cvljax.train._task import Data, Histogram, Output, Split, Step, Task
 
 __all__ = [
     "Data",
     "Diverged",
+    "Histogram",
     "InputError",
     "Interrupted",
     "Output",

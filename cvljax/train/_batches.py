@@ -44,6 +44,7 @@ class Loaded:
     info: dict[str, Any]
     fingerprint: str
     notes: list[str]
+    assessed: dict[str, int]
 
 
 def load(task: Task, location: Location | None, info: dict[str, Any] | None = None) -> Loaded:
@@ -72,7 +73,10 @@ def load(task: Task, location: Location | None, info: dict[str, Any] | None = No
         splits[name] = split
     # The model must see the same values now as when they are read back from the run.
     stored = json.loads(json.dumps(data.info))
-    return Loaded(path and path.resolve(), splits, stored, digest.hexdigest(), list(data.notes))
+    if unknown := set(data.assessed) - set(splits):
+        raise InputError(f"{task.name} assesses {', '.join(sorted(unknown))}, which is no split.")
+    place, notes = path and path.resolve(), list(data.notes)
+    return Loaded(place, splits, stored, digest.hexdigest(), notes, dict(data.assessed))
 
 
 class Batch(NamedTuple):
@@ -111,8 +115,8 @@ def training_batches(split: Split, size: int, devices: int, seed: int) -> Any:
     return iter(grain.MapDataset.range(_MAX_STEPS).map(batch).to_iter_dataset(options))
 
 
-def evaluation_batches(split: Split, size: int, devices: int) -> Iterator[Batch]:
-    """Every example once, in batches of one shape."""
-    size = _round_up(size, devices)
-    for start in range(0, len(split), size):
-        yield make_batch(split, np.arange(start, min(start + size, len(split))), size, start)
+def evaluation_batches(split: Split, count: int, size: int, devices: int) -> Iterator[Batch]:
+    """Each of the first `count` examples once, in batches of one shape."""
+    size, count = _round_up(size, devices), min(count, len(split))
+    for start in range(0, count, size):
+        yield make_batch(split, np.arange(start, min(start + size, count)), size, start)

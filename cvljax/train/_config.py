@@ -61,6 +61,7 @@ def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
 
 def check_settings(run: RunFolder, task: Task, seed: int) -> None:
     """Refuse a folder that holds anything but an earlier start of this very run."""
+    task.check()
     if not 0 <= seed < 2**32:
         raise InputError(f"seed must be in [0, 2**32), not {seed}.")
     if not run.has("config"):

@@ -69,5 +69,5 @@ def evaluate(
         **{name: config[name] for name in ("task", "method", "seed")},
         "steps": position.step,
         "selected_step": position.selected_step,
-        "metrics": stepper.report(weights, loaded.splits, config["seed"]),
+        "metrics": stepper.report(weights, loaded, config["seed"]),
     }

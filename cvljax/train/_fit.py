@@ -71,8 +71,10 @@ def fit_loaded(
             "seed": seed,
             "steps": task.steps,
             "selected_step": loop.position.selected_step,
-            "metrics": stepper.report(loop.selected, data.splits, seed),
+            "metrics": stepper.report(loop.selected, data, seed),
+            "warnings": list(stepper.task.review(run.rows())),
         }
+        run.write_pictures(task.pictures(stepper.model(loop.selected), data.splits))
         run.report.unlink(missing_ok=True)
         run.write("result", result)
     if not run.report.exists():

@@ -106,6 +106,7 @@ class Loop:
             self._state, self._best = state, jax.tree.map(jnp.copy, state.weights)
         self._pending: list[Totals] = []
         self._status = ""
+        self._warned: set[str] = set()
         self._started = time.monotonic() - self.position.seconds
 
     @property
@@ -190,6 +191,10 @@ class Loop:
             raise InputError(f"{task.name} selects on {task.select}, but has {list(metrics)}.")
         self._log("val", metrics)
         self._status = _describe(metrics, "val")
+        for warning in task.review(self._run.rows()) if self._logging.verbose else ():
+            if warning not in self._warned:
+                say(f"{self._title}: {warning}")
+                self._warned.add(warning)
         return metrics[task.select]
 
     def _improves(self, score: float) -> bool:

@@ -1,10 +1,44 @@
-"""Means over many batches."""
+"""Means and deciles over many batches."""
 
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from cvljax._errors import InputError
+from cvljax.train._task import Histogram, Metrics
+
 Totals = dict[str, Any]
-"""Each metric's sum and count."""
+"""Each metric's sum and count, or the counts of its values."""
+
+_COUNTS = " histogram"
+_QUANTILES = {"p10": 0.1, "median": 0.5, "p90": 0.9}
+
+
+def sum_rows(metrics: Metrics, where: Array) -> Totals:
+    """The totals over this device's real rows."""
+    totals = {}
+    for name, metric in metrics.items():
+        if isinstance(metric, Histogram):
+            values, mask = metric.values, metric.mask
+        else:
+            values, mask = metric if isinstance(metric, tuple) else (metric, True)
+        if jnp.shape(values) != where.shape:
+            raise InputError(
+                f"The task's {name} must be one value per row, with shape {where.shape}, "
+                f"not {jnp.shape(values)}."
+            )
+        counted = where & mask
+        if isinstance(metric, Histogram):
+            bins = jnp.clip(values.astype(jnp.int32), 0, metric.most)
+            totals[name + _COUNTS] = jnp.zeros(metric.most + 1, jnp.int32).at[bins].add(counted)
+        else:
+            values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
+            total = jnp.sum(jnp.where(counted, values, 0))
+            totals[name] = jnp.stack([total, jnp.sum(counted, dtype=total.dtype)])
+    return totals
 
 
 @dataclasses.dataclass
@@ -12,11 +46,19 @@ class Means:
     totals: dict[str, list[float]] = dataclasses.field(default_factory=dict)
 
     def add(self, totals: Totals) -> None:
-        for name, (total, count) in totals.items():
-            before = self.totals.get(name, [0.0, 0.0])
-            self.totals[name] = [before[0] + float(total), before[1] + float(count)]
+        for name, more in totals.items():
+            self.totals[name] = (np.asarray(more, np.float64) + self.totals.get(name, 0)).tolist()
 
     def values(self) -> dict[str, float]:
         """The loss first. A metric that no example counted towards is left out."""
-        names = sorted(self.totals, key=lambda name: (name != "loss", name))
-        return {n: self.totals[n][0] / self.totals[n][1] for n in names if self.totals[n][1]}
+        found = {}
+        for name in sorted(self.totals, key=lambda name: (name != "loss", name)):
+            totals = self.totals[name]
+            if name.endswith(_COUNTS):
+                below = np.cumsum(totals)
+                for ending, share in _QUANTILES.items() if below[-1] else ():
+                    value = np.searchsorted(below, share * below[-1])
+                    found[f"{name.removesuffix(_COUNTS)}_{ending}"] = float(value)
+            elif totals[1]:
+                found[name] = totals[0] / totals[1]
+        return found

@@ -13,8 +13,8 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from cvljax._arrays import is_float
 from cvljax._errors import InputError
-from cvljax.train._batches import Batch, evaluation_batches
-from cvljax.train._metrics import Means, Totals
+from cvljax.train._batches import Batch, Loaded, evaluation_batches
+from cvljax.train._metrics import Means, Totals, sum_rows
 from cvljax.train._task import Output, Split, Step, Task
 
 _AXIS = "batch"
@@ -53,25 +53,6 @@ def _split(model: nnx.Module) -> tuple[Any, Weights]:
     return graph, Weights(*parts)
 
 
-def _totals(output: Output, where: Array) -> Totals:
-    """Each metric's sum and count over this device's real rows."""
-    if not isinstance(output, Output):
-        raise InputError("A task's loss must return a cvljax.train.Output.")
-    totals = {}
-    for name, metric in {**output.metrics, "loss": output.loss}.items():
-        values, mask = metric if isinstance(metric, tuple) else (metric, True)
-        if jnp.shape(values) != where.shape:
-            raise InputError(
-                f"The task's {name} must be one value per row, with shape {where.shape}, "
-                f"not {jnp.shape(values)}."
-            )
-        values = values.astype(jnp.promote_types(values.dtype, jnp.float32))
-        counted = where & mask
-        total = jnp.sum(jnp.where(counted, values, 0))
-        totals[name] = jnp.stack([total, jnp.sum(counted, dtype=total.dtype)])
-    return totals
-
-
 def _agree(new: Array, old: Array) -> Array:
     """One value for all devices, of a buffer that each may have updated on its own."""
     agreed: Array = lax.pmean(new, _AXIS) if new is not old and is_float(new) else new
@@ -92,6 +73,7 @@ class Stepper:
         )
         self._update = jax.jit(self._next_state, donate_argnums=0)
         self._score = jax.jit(self._over_devices(self._score_on_device))
+        self._assess = jax.jit(self._over_devices(self._assess_on_device))
 
     def initial_state(self, seed: int) -> TrainState:
         state: TrainState = self._initialise(self.key(seed, "model"))
@@ -103,7 +85,9 @@ class Stepper:
             getattr(model, mode)()
             self._graphs[mode], weights = _split(model)
         optimizer = self.task.optimizer().init(weights.params)
-        state = TrainState(jnp.zeros((), jnp.int32), weights, optimizer, self.task.init_state())
+        # The model's keys are folded from small numbers.
+        carried = self.task.init_state(self._info, jax.random.fold_in(key, 2**31 - 1))
+        state = TrainState(jnp.zeros((), jnp.int32), weights, optimizer, carried)
         # A weakly typed start would make the second step compile again.
         return TrainState(*jax.tree.map(_strongly_typed, state))
 
@@ -159,24 +143,44 @@ class Stepper:
         result: tuple[TrainState, Totals] = self._update(state, key, batch)
         return result
 
+    def _held_out(self, weights: Weights, key: Array, batch: Batch) -> tuple[Any, Any, Step]:
+        state = self.task.init_state(self._info, key)
+        step = self._context(jnp.zeros((), jnp.int32), key, state, batch)
+        return self.model(weights), batch.examples, step
+
     def _score_on_device(self, weights: Weights, key: Array, batch: Batch) -> Any:
-        step = self._context(jnp.zeros((), jnp.int32), key, self.task.init_state(), batch)
-        output = self.task.evaluate(self.model(weights), batch.examples, step)
+        output = self.task.evaluate(*self._held_out(weights, key, batch))
         return lax.psum(_totals(output, batch.where), _AXIS)
+
+    def _assess_on_device(self, weights: Weights, key: Array, batch: Batch) -> Any:
+        metrics = self.task.assess(*self._held_out(weights, key, batch))
+        return lax.psum(sum_rows(metrics, batch.where), _AXIS)
+
+    def _average(
+        self, score: Callable[..., Totals], weights: Weights, split: Split, count: int, seed: int
+    ) -> dict[str, float]:
+        means, key = Means(), self.key(seed, "evaluation")
+        for batch in evaluation_batches(split, count, self.task.batch_size, self.mesh.size):
+            means.add(jax.device_get(score(weights, key, batch)))
+        return means.values()
 
     def evaluate(self, weights: Weights, split: Split, seed: int) -> dict[str, float]:
         """The split's metrics. An example's noise depends on the seed and its index alone."""
-        means, key = Means(), self.key(seed, "evaluation")
-        for batch in evaluation_batches(split, self.task.batch_size, self.mesh.size):
-            means.add(jax.device_get(self._score(weights, key, batch)))
-        return means.values()
+        return self._average(self._score, weights, split, len(split), seed)
 
-    def report(
-        self, weights: Weights, splits: dict[str, Split], seed: int
-    ) -> dict[str, dict[str, float]]:
+    def report(self, weights: Weights, data: Loaded, seed: int) -> dict[str, dict[str, float]]:
         return {
-            n: self.evaluate(weights, split, seed) for n, split in splits.items() if n != "train"
+            name: self.evaluate(weights, split, seed)
+            | self._average(self._assess, weights, split, data.assessed.get(name, 0), seed)
+            for name, split in data.splits.items()
+            if name != "train"
         }
+
+
+def _totals(output: Output, where: Array) -> Totals:
+    if not isinstance(output, Output):
+        raise InputError("A task's loss must return a cvljax.train.Output.")
+    return sum_rows({**output.metrics, "loss": output.loss}, where)
 
 
 def _strongly_typed(x: Any) -> Any:

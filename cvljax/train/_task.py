@@ -41,12 +41,14 @@ class Data:
         fingerprint: Text that changes whenever the content of a `Split` does, so that a run
             never resumes on other data. The trainer checks dictionaries of arrays by itself.
         notes: What users should know about the data. They are printed and put in the report.
+        assessed: For some splits, on how many of their first examples `Task.assess` runs.
     """
 
     splits: Mapping[str, Split | Mapping[str, Any]]
     info: dict[str, Any] = dataclasses.field(default_factory=dict)
     fingerprint: str = ""
     notes: Sequence[str] = ()
+    assessed: Mapping[str, int] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,18 +74,36 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
+class Histogram:
+    """A metric that is reported as `NAME_p10`, `NAME_median` and `NAME_p90`, not as a mean.
+
+    Attributes:
+        values: One integer per row, from 0 to `most`.
+        most: The largest value; any larger one counts as this.
+        mask: The rows that count.
+    """
+
+    values: Array
+    most: int
+    mask: Array | bool = True
+
+
+Metrics = Mapping[str, Array | tuple[Array, Array] | Histogram]
+
+
+@dataclasses.dataclass(frozen=True)
 class Output:
     """What a loss returns.
 
     Attributes:
         loss: One value per row. The trainer minimises the mean over the global batch.
         metrics: One value per row for each name, or a pair `(values, mask)` to average over
-            some rows only. By convention an accuracy is in percent.
+            some rows only, or a `Histogram`. By convention an accuracy is in percent.
         state: The task's next state, equal on every device; `None` keeps the current one.
     """
 
     loss: Array
-    metrics: Mapping[str, Array | tuple[Array, Array]] = dataclasses.field(default_factory=dict)
+    metrics: Metrics = dataclasses.field(default_factory=dict)
     state: Any = None
 
 
@@ -173,7 +193,23 @@ class Task(abc.ABC):
         """The loss and metrics of held-out rows; by default those of `loss`."""
         return self.loss(model, batch, step)
 
-    def init_state(self) -> Any:
+    def assess(self, model: Any, batch: Any, step: Step) -> Metrics:
+        """Metrics too slow for validation. They score the chosen weights on `Data.assessed`."""
+        return {}
+
+    def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
+        """Grey or RGB images for the report, by title, from the model with the chosen weights."""
+        return {}
+
+    def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
+        """Warnings about the rows of metrics.jsonl so far. They are printed and reported."""
+        return ()
+
+    def check(self) -> None:
+        """Raise `InputError` if the method does not go with the other settings."""
+        return
+
+    def init_state(self, info: dict[str, Any], key: Array) -> Any:
         """A pytree of arrays to carry from step to step and to checkpoint."""
         return ()
 

@@ -13,6 +13,7 @@ from scipy.special import expit
 
 from cvljax.nn import ResNet18, SemiSupervisedVAE, UpDn
 from cvljax.nn._layers import GRU
+from cvljax.nn._pixels import pixel_loss
 from cvljax.nn._resnet import _download
 from cvljax.train import InputError
 from tests.helpers import close, normal
@@ -74,3 +75,17 @@ def test_other_weights_are_refused(tmp_path):
     save_file({"conv1.weight": np.zeros(1, np.float32)}, tmp_path / "other.safetensors")
     with pytest.raises(InputError, match="is not a ResNet-18"):
         ResNet18.pretrained(tmp_path / "other.safetensors")
+
+
+def test_the_pixel_loss_and_its_gradients_are_the_cross_entropys(style):
+    levels = np.random.default_rng(0).integers(0, 7, (3, 4))
+    args = normal(0, 3, 4, 2, scale=30), normal(1, 2, 7, scale=5), normal(2, 7)
+
+    def plain(codes, kernel, bias, levels):
+        return -jax.nn.log_softmax(codes @ kernel + bias)[np.arange(4), levels].sum()
+
+    def gradients(loss):
+        each = jax.vmap(loss, in_axes=(0, None, None, 0))
+        return jax.jit(jax.value_and_grad(lambda *a: each(*a, levels) @ np.arange(3.0), (0, 1, 2)))
+
+    close(gradients(pixel_loss)(*args), gradients(plain)(*args), atol=1e-3)

@@ -1,21 +1,15 @@
-import json
-
 import huggingface_hub
 import jax
 import numpy as np
 import pytest
-from flax import nnx
-from scipy.special import entr, softmax
 
-import cvljax
 from cvljax import train
-from cvljax.cli import main
-from cvljax.tasks import TASKS, VQA, SemisupVAE
+from cvljax.tasks import TASKS, VQA, BitVectorVAE, SemisupVAE, SignalGame
 from cvljax.train import InputError
 from cvljax.train._batches import load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
-from tests.files import write_images, write_mnist, write_tsv, write_vqa_cp
-from tests.helpers import close, normal
+from tests.files import write_images, write_tsv, write_vqa_cp
+from tests.helpers import close
 
 SMALL = {"hidden": 16, "embedding": 4, "region_width": 8, "batch_size": 16}
 
@@ -32,6 +26,8 @@ def test_every_preset_makes_every_method(kind):
     [
         VQA(method="counterfactual", ordinary_steps=0, search_steps=2, examples=64, **SMALL),
         SemisupVAE(method="sparsemax", warm_steps=0, examples=60, hidden=8),
+        pytest.param(SignalGame.from_preset("quick", method="nvil"), marks=pytest.mark.wide),
+        pytest.param(BitVectorVAE.from_preset("quick", method="sparsemap"), marks=pytest.mark.wide),
     ],
     ids=lambda task: task.name,
 )
@@ -47,34 +43,6 @@ def test_one_device_and_four_give_the_same_loss_and_gradients(task):
         found.append(jax.device_get(jax.jit(stepper.gradients)(state, key, batch)))
     assert max(np.abs(g).max() for g in jax.tree.leaves(found[0][0])) > 0.01
     close(found[1], found[0], atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("method", SemisupVAE.methods)
-def test_the_vaes_unlabelled_term_is_the_sum_over_all_digits(method):
-    task = SemisupVAE(method=method, hidden=8)
-    x, noise = np.float32(normal(0, 5, 6) > 0), normal(1, 5, 8)
-
-    @jax.jit
-    def compute():
-        model = task.build({"pixels": 6}, nnx.Rngs(0))
-        each = jax.vmap(lambda z: model.negative_elbo(x, z.repeat(5), noise), out_axes=1)
-        return task._unlabelled(model, x, noise), model.classifier(x), each(np.arange(10))
-
-    (bound, calls), scores, losses = compute()
-    probs = softmax(scores, -1) if method == "dense" else np.asarray(cvljax.sparsemax(scores))
-    close(bound, np.sum(probs * losses - entr(probs), -1) + np.log(10))
-    close(calls, (probs > 0).sum(-1))
-
-
-def test_the_vae_trains_on_idx_files_after_a_warm_start(tmp_path):
-    write_mnist(tmp_path / "data", 120)
-    flags = f"--data {tmp_path}/data --out {tmp_path}/run --log-every 20 --devices 1".split()
-    assert main(["train", "semisup-vae", "--preset", "quick", *flags]) == 0
-    rows = [json.loads(line) for line in (tmp_path / "run/metrics.jsonl").read_text().splitlines()]
-    warm, first, second = (row for row in rows if row["split"] == "train")
-    assert "decoder_calls" not in warm
-    assert 1 <= first["decoder_calls"] <= 10
-    assert warm["loss"] < second["loss"] < first["loss"]
 
 
 @pytest.mark.parametrize("source", ["bottom-up", "scratch"])

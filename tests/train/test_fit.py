@@ -267,3 +267,37 @@ def test_settings_without_the_dataclass_decorator_are_refused():
 
     with pytest.raises(InputError, match="needs @dataclasses"):
         Forgetful()
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Inspected(Toy):
+    def load(self, path, info):
+        return dataclasses.replace(super().load(path, info), assessed={"test": 3})
+
+    def evaluate(self, model, batch, step):
+        sizes = train.Histogram(jnp.abs(10 * batch["y"]).astype(int), 20, batch["y"] > -1)
+        return Output(jnp.zeros(len(batch["y"])), {"size": sizes})
+
+    def assess(self, model, batch, step):
+        return {"first": batch["y"]}
+
+    def pictures(self, model, splits):
+        return {"<b>": np.zeros((2, 3, 3), np.uint8)}
+
+    def review(self, rows):
+        return [f"<i>From step {rows[0]['step']}"]
+
+
+def test_deciles_final_metrics_pictures_and_warnings(tmp_path, capsys):
+    result = fit(Inspected(), tmp_path, devices=4, verbose=True)
+    y = Toy().load(None, None).splits["test"]["y"]
+    sizes = np.minimum(np.abs(10 * y[y > -1]).astype(int), 20)
+    found = result["metrics"]["test"]
+    expected = np.quantile(sizes, [0.1, 0.5, 0.9], method="inverted_cdf")
+    close([found[f"size_{name}"] for name in ("p10", "median", "p90")], expected)
+    close(found["first"], y[:3].mean())
+    assert "first" not in result["metrics"]["val"]
+    assert capsys.readouterr().err.count("<i>From step 3") == 1
+    page = (tmp_path / "report.html").read_text()
+    assert "&lt;i&gt;From step 3" in page
+    assert "&lt;b&gt;: noisy, seed 0" in page

@@ -1,0 +1,62 @@
+"""Feature vectors with one label each, and the split that a file's path names."""
+
+import collections
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cvljax._errors import InputError
+from cvljax.data._files import File
+
+_SPLITS = {"train": "train", "val": "val", "dev": "val", "test": "test"}
+_SPLIT_WORD = re.compile(r"(?<![a-z])[xy]?(train|val|dev|test)(?:ing|id|idation)?[xy]?(?![a-z])")
+
+
+class Labelled(NamedTuple):
+    features: NDArray[np.float32]
+    labels: NDArray[Any]
+
+
+def parts_below(file: File, root: Path) -> list[str]:
+    """The folders between `root` and the file, and then its name."""
+    inside = file.path.relative_to(root if root.is_dir() else root.parent).parts
+    return [*inside, *(file.member.split("/") if file.member else ())]
+
+
+def split_named(parts: Iterable[str]) -> str:
+    """The last split that these names mention; `train` if they mention none."""
+    words = _SPLIT_WORD.findall("/".join(parts).lower())
+    return _SPLITS[words[-1]] if words else "train"
+
+
+def by_split(files: Iterable[File], root: Path) -> dict[str, list[File]]:
+    found = collections.defaultdict(list)
+    for file in files:
+        found[split_named(parts_below(file, root))].append(file)
+    return dict(found)
+
+
+def pair(features: NDArray[Any], source: File, labels: NDArray[Any], names: File) -> Labelled:
+    """Check one file's features against another's labels."""
+    if features.ndim != 2 or not features.size or features.dtype.kind not in "fiub":
+        raise InputError(
+            f"{source} must hold numbers of shape (images, width), not {features.dtype} of shape "
+            f"{features.shape}."
+        )
+    if len(features) != len(labels):
+        raise InputError(
+            f"{source} has {len(features):,} rows, but {names} has {len(labels):,} labels."
+        )
+    with np.errstate(over="ignore"):
+        features = features.astype(np.float32, copy=False)
+    if not (finite := np.isfinite(features).all(axis=1)).all():
+        raise InputError(f"{source}, row {finite.argmin() + 1}: a value is not a finite float32.")
+    if labels.dtype.kind == "f" and np.isnan(labels).any():
+        raise InputError(f"{names}, row {np.isnan(labels).argmax() + 1}: the label is NaN.")
+    if labels.dtype.kind == "S":
+        labels = np.char.decode(labels, "latin-1")
+    return Labelled(features, np.char.lower(np.char.strip(labels.astype(str))))

@@ -1,0 +1,136 @@
+"""One interface to every estimator."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Int
+
+from cvljax._arrays import check_count
+from cvljax.latent._estimator import Estimate, Estimator
+from cvljax.latent._methods import check_pairing, resolve
+from cvljax.latent._problem import make_problem
+from cvljax.simplex import entmax_loss, sparsemax_loss
+from cvljax.structures import BitVector, Categorical
+
+
+def init_state(method: str | Estimator, key: Array, features: int) -> Any:
+    """The state for the first call of `estimate`: a pytree, empty if the method needs none.
+
+    Args:
+        method: The one that `estimate` will get.
+        key: Draws the weights of a learned baseline.
+        features: The width of `estimate`'s `features`, which are the scores by default.
+    """
+    check_count(features, "features")
+    return resolve(method)._init(key, features)
+
+
+def estimate(
+    fn: Callable[[Any, Array], Any],
+    scores: Float[ArrayLike, "batch width"],
+    inputs: Any,
+    method: str | Estimator = "sparsemax",
+    *,
+    structure: Categorical | BitVector = Categorical(),  # noqa: B008 (frozen)
+    key: Array | None = None,
+    state: Any = (),
+    features: Float[ArrayLike, "batch features"] | None = None,
+    where: Bool[ArrayLike, " batch"] | None = None,
+    axis_name: Hashable | None = None,
+    training: bool = True,
+    has_aux: bool = False,
+) -> tuple[Estimate, Any]:
+    r"""The expected loss over a discrete latent variable, with the gradient of any estimator.
+
+    $$L_i = \sum_z p(z \mid s_i)\, \mathrm{fn}(x_i, z)$$
+
+    Differentiate `result.loss` as usual. Gradients reach `scores`, `inputs` and whatever `fn`
+    closes over. Only `method` differs between an exact sparse sum and a sampling estimator.
+
+    Args:
+        fn: The loss of one example's inputs and one outcome. The outcome is a floating-point
+            vector, one-hot or of bits, which `gumbel` relaxes: use `z @ table`, not an index.
+            It must change no state, and take any random key from `inputs`.
+        scores: One per class or per bit; `-inf` forbids it.
+        inputs: A pytree whose leaves have a leading batch axis, or `None`.
+        method: A name in `METHODS`, or an instance with other settings, like `KSparsemax(k=4)`.
+        structure: `Categorical()` or `BitVector()`.
+        key: For methods that sample: a new key each step, or one key per example. With the
+            latter, an example's draw does not depend on its batch or its device.
+        state: From `init_state`, and then from the previous call.
+        features: What a learned baseline sees of each example; the scores by default.
+        where: False for the examples that are padding. They give zeros, and leave no trace.
+        axis_name: The device axis under `pmap` or `shard_map`. It keeps the state equal on all
+            devices, and gives each its own draws from a shared key.
+        training: If false, nothing is relaxed, so the value is unbiased for every method. Then
+            `state` is not needed, and `loss` has no gradient.
+        has_aux: Whether `fn` returns `(loss, aux)`, with `aux` a pytree of metrics.
+
+    Returns:
+        The `Estimate`, and the next state.
+
+    Examples:
+        >>> losses, scores = jnp.array([[2.0, 4.0, 9.0]]), jnp.array([[1.0, 0.5, -1.0]])
+        >>> result, _ = estimate(lambda x, z: x @ z, scores, losses, "sparsemax")
+        >>> result.loss.tolist(), result.calls.tolist()
+        ([2.5], [2])
+
+    References:
+        Correia et al. (2020), Efficient Marginalization of Discrete and Structured Latent
+        Variables via Sparsity, arXiv:2007.01919.
+    """
+    estimator, types = resolve(method), []
+
+    def with_aux(x: Any, z: Array) -> Any:
+        value = fn(x, z)
+        if has_aux and not (isinstance(value, tuple) and len(value) == 2):
+            raise ValueError("With has_aux=True, fn must return a pair (loss, aux).")
+        types.append(jax.tree.map(jnp.result_type, value if has_aux else (value, None)))
+        return value if has_aux else (value, None)
+
+    options: Any = {"features": features, "where": where, "axis_name": axis_name}
+    problem = make_problem(with_aux, scores, inputs, structure, key, **options)
+    check_pairing(estimator, structure, problem.scores.shape[-1])
+    if training:
+        _check_state(estimator, state)
+        found, state = estimator._train(problem, state)
+    else:
+        found = jax.lax.stop_gradient(estimator._evaluate(problem))
+
+    def finish(value: Array, dtype: Any) -> Array:
+        return problem.finish(value).astype(jnp.promote_types(dtype, problem.dtype))
+
+    loss, aux = jax.tree.map(finish, (found.loss, found.aux), types[0])
+    calls = jnp.where(problem.real, found.calls, 0).astype(jnp.int32)
+    exact = found.exact & problem.real & ~problem.bad
+    return Estimate(loss, aux, finish(found.entropy, problem.dtype), calls, exact), state
+
+
+def _check_state(estimator: Estimator, state: Any) -> None:
+    expected = jax.eval_shape(lambda: estimator._init(jax.random.key(0), 1))
+    if expected and len({jax.tree.structure(each) for each in (state, expected)}) > 1:
+        raise ValueError(
+            f"{estimator.name} needs its own state. Start it with init_state and the same "
+            "method, and pass each call the state that the last one returned."
+        )
+
+
+def label_loss(
+    scores: Float[ArrayLike, "*batch K"],
+    labels: Int[ArrayLike, "*batch"],
+    method: str | Estimator = "sparsemax",
+) -> Float[Array, "*batch"]:
+    """The loss for examples whose class is known, to suit the method's distribution.
+
+    It is `sparsemax_loss` for a sparse method, and the cross-entropy for the others. A negative
+    label is ignored.
+
+    Examples:
+        >>> [round(float(label_loss(jnp.zeros(2), 0, m)), 2) for m in ("sparsemax", "sfe")]
+        [0.25, 0.69]
+    """
+    if resolve(method).sparse:
+        return sparsemax_loss(scores, labels)
+    return entmax_loss(scores, labels, alpha=1.0)

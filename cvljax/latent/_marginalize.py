@@ -1,0 +1,140 @@
+"""Estimators that sum over a support, with no noise."""
+
+import abc
+import dataclasses
+from typing import Any, ClassVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from cvljax._arrays import check_count
+from cvljax._mixture import Mixture
+from cvljax.latent._entropy import entropy
+from cvljax.latent._estimator import Estimate, Estimator
+from cvljax.latent._expectation import expectation
+from cvljax.latent._families import MAX_ENUMERATED_BITS, Bits
+from cvljax.latent._problem import Problem, weighted_sum
+from cvljax.simplex import sparsemax
+from cvljax.solvers import k_sparsemax, sparsemap
+
+
+@dataclasses.dataclass(frozen=True)
+class Marginalizer(Estimator):
+    sparse: ClassVar[bool] = True
+
+    chunk_size: int | None = dataclasses.field(default=None, kw_only=True)
+    """The most outcomes decoded at once; by default one per example of the batch."""
+
+    def __post_init__(self) -> None:
+        if self.chunk_size is not None:
+            check_count(self.chunk_size, "chunk_size")
+
+    @abc.abstractmethod
+    def _mixture(self, problem: Problem) -> Mixture: ...
+
+    def _refusal(self, width: int, bits: bool, budget: int | None) -> str | None:
+        return None
+
+    def _train(self, problem: Problem, state: Any) -> tuple[Estimate, Any]:
+        return self._evaluate(problem), state
+
+    def _support(self, problem: Problem) -> Mixture:
+        """The mixture, with no outcome to decode for padding or for bad scores."""
+        mixture, live = self._mixture(problem), problem.real & ~problem.bad
+        return dataclasses.replace(mixture, probs=jnp.where(live[:, None], mixture.probs, 0))
+
+    def _evaluate(self, problem: Problem) -> Estimate:
+        mixture = self._support(problem)
+
+        def call(x: Any, outcome: Array) -> tuple[Array, Any]:
+            return problem.call(x, problem.structure.to_indicators(outcome, problem.scores))
+
+        # Supports tend to one outcome, where a larger chunk would be mostly filler.
+        chunk = self.chunk_size or max(len(problem.scores), 16)
+        loss, aux = expectation(call, mixture, problem.inputs, chunk_size=chunk)
+        aux = jax.lax.stop_gradient(aux)
+        return Estimate(loss, aux, entropy(mixture), mixture.support_size, mixture.exact)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Enumerator(Marginalizer):
+    """A mapping of the scores of all outcomes."""
+
+    @abc.abstractmethod
+    def _mapping(self, scores: Array) -> Array: ...
+
+    def _refusal(self, width: int, bits: bool, budget: int | None) -> str | None:
+        too_many = bits and width > MAX_ENUMERATED_BITS
+        return f"it lists every outcome, up to {MAX_ENUMERATED_BITS} bits" if too_many else None
+
+    def _mixture(self, problem: Problem) -> Mixture:
+        codes, scores = problem.family.outcomes()
+        outcomes = jnp.broadcast_to(codes, (len(scores), *codes.shape))
+        return Mixture(self._mapping(scores), outcomes, None, jnp.ones(len(scores), bool))
+
+
+@dataclasses.dataclass(frozen=True)
+class Dense(_Enumerator):
+    """The sum over every outcome, under the softmax. Exact, at one call per outcome.
+
+    All outcomes are decoded at once, forbidden ones too, so that work which they share is done
+    once. With a `chunk_size`, memory is that of a chunk and outcomes of probability zero are
+    skipped.
+    """
+
+    name: ClassVar[str] = "dense"
+    sparse: ClassVar[bool] = False
+
+    def _mapping(self, scores: Array) -> Array:
+        return jax.nn.softmax(scores)
+
+    def _evaluate(self, problem: Problem) -> Estimate:
+        if self.chunk_size is not None:
+            return super()._evaluate(problem)
+        mixture = self._support(problem)
+        everything = problem.structure.to_indicators(mixture.outcomes[0], problem.scores)
+        loss, aux = weighted_sum(mixture.probs, problem.call_each(everything))
+        calls = jnp.full(len(loss), len(everything), jnp.int32)
+        return Estimate(loss, jax.lax.stop_gradient(aux), entropy(mixture), calls, mixture.exact)
+
+
+@dataclasses.dataclass(frozen=True)
+class Sparsemax(_Enumerator):
+    """The sum over the support of `sparsemax`. Exact, at one call per outcome in it."""
+
+    name: ClassVar[str] = "sparsemax"
+
+    def _mapping(self, scores: Array) -> Array:
+        return sparsemax(scores)
+
+
+@dataclasses.dataclass(frozen=True)
+class KSparsemax(Marginalizer):
+    """The sum over `k_sparsemax`: at most k calls, and equal to `Sparsemax` where certified."""
+
+    name: ClassVar[str] = "k-sparsemax"
+
+    k: int = 10
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_count(self.k, "k")
+
+    def _mixture(self, problem: Problem) -> Mixture:
+        return k_sparsemax(problem.scores, self.k, problem.structure)
+
+
+@dataclasses.dataclass(frozen=True)
+class SparseMAP(Marginalizer):
+    """The sum over `sparsemap`: at most D + 1 calls for D bits, and `Sparsemax` for classes.
+
+    Being off is a part too, as in Correia et al. (2020). So a bit that scores 0 is on half of
+    the time, as under the sigmoid, and it is certain beyond 1 or -1.
+    """
+
+    name: ClassVar[str] = "sparsemap"
+
+    def _mixture(self, problem: Problem) -> Mixture:
+        bits = isinstance(problem.family, Bits)
+        return sparsemap((problem.scores + 1) / 2 if bits else problem.scores, problem.structure)

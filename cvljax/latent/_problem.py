@@ -1,0 +1,144 @@
+"""One batch as every estimator sees it: checked, with its padding made harmless."""
+
+import dataclasses
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from cvljax._arrays import as_mask, batch_size, expand_like, take_rows, widen
+from cvljax._tracing import borrow_if_absent
+from cvljax.latent._families import Bits, Classes, Family
+from cvljax.structures import BitVector, Categorical
+from cvljax.structures._vectors import mask_vector
+
+Vector = Categorical | BitVector
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    fn: Callable[[Any, Array], Any]
+    """The user's function, as `(loss, aux)`."""
+    structure: Vector
+    family: Family
+    dtype: Any
+    """The type of the user's scores."""
+    inputs: Any
+    real: Array
+    key: Array | None
+    features: ArrayLike | None
+    axis_name: Hashable | None
+
+    @property
+    def scores(self) -> Array:
+        return self.family.scores
+
+    @property
+    def bad(self) -> Array:
+        """The rows whose scores hold NaN or +inf."""
+        return jnp.isnan(self.scores[:, 0])
+
+    def call(self, x: Any, z: Array) -> tuple[Array, Any]:
+        """One decoder call, in working precision. The auxiliary values carry no gradient."""
+        loss, aux = self.fn(x, z.astype(self.dtype))
+        if jax.tree.map(jnp.shape, loss) != () or isinstance(loss, tuple):
+            raise ValueError(
+                "fn must return one number for one example and one outcome, or (number, aux) "
+                f"with has_aux=True, not a value of shape {jax.tree.map(jnp.shape, loss)}."
+            )
+        return jax.tree.map(lambda v: widen(jnp.asarray(v)), (loss, lax.stop_gradient(aux)))  # type: ignore[no-any-return]
+
+    def call_each(self, z: Array) -> tuple[Array, Any]:
+        """`call` on outcomes `(batch, draws, width)`, or on `(draws, width)` for all examples."""
+        over_draws = jax.vmap(self.call, in_axes=(None, 0))
+        axes = (0, 0 if z.ndim == 3 else None)
+        return jax.vmap(over_draws, in_axes=axes, axis_size=len(self.scores))(self.inputs, z)
+
+    def keys(self, stream: ArrayLike = 0) -> Array:
+        """One key per example."""
+        if self.key is None:
+            raise ValueError("This method draws samples, so it needs key=.")
+        key, batch = jnp.asarray(self.key), len(self.scores)
+        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+            if key.dtype != jnp.uint32:
+                raise ValueError(f"key must come from jax.random.key, not be {key.dtype}.")
+            key = jax.random.wrap_key_data(key)
+        if key.shape == ():
+            if self.axis_name is not None:
+                key = jax.random.fold_in(key, lax.axis_index(self.axis_name))
+            key = jax.random.split(key, batch)
+        if key.shape != (batch,):
+            raise ValueError(f"key must be one key or one per example ({batch}), not {key.shape}.")
+        return jax.vmap(jax.random.fold_in, in_axes=(0, None))(key, stream)
+
+    def sample(self, stream: ArrayLike = 0) -> Array:
+        """Shape `(batch, 1, width)`."""
+        return self.family.harden(self.family.perturb(self.keys(stream)))[:, None]
+
+    def counted(self, loss: Array) -> Array:
+        """The rows that a state may learn from. A bad one must not spread to the others."""
+        return self.real & ~self.bad & jnp.isfinite(loss)
+
+    def total(self, tree: Any) -> Any:
+        """The sum over the devices."""
+        return tree if self.axis_name is None else lax.psum(tree, self.axis_name)
+
+    def finish(self, value: Array) -> Array:
+        """Zero for padding, and NaN for bad scores."""
+        value = jnp.where(expand_like(self.bad, value), jnp.nan, value)
+        return jnp.where(expand_like(self.real, value), value, 0)
+
+
+def weighted_sum(weights: Array, tree: Any) -> Any:
+    """Sum every leaf over its second axis. A value of weight zero may be infinite."""
+
+    def total(values: Array) -> Array:
+        lined_up = expand_like(weights, values)
+        return jnp.sum(lined_up * jnp.where(lined_up == 0, 0, values), axis=1)
+
+    return jax.tree.map(total, tree)
+
+
+def make_problem(
+    fn: Callable[[Any, Array], Any],
+    scores: ArrayLike,
+    inputs: Any,
+    structure: Vector,
+    key: Array | None,
+    *,
+    features: ArrayLike | None = None,
+    where: ArrayLike | None = None,
+    axis_name: Hashable | None = None,
+) -> Problem:
+    if type(structure) not in (Categorical, BitVector):
+        raise ValueError(
+            f"structure must be Categorical() or BitVector(), not {structure!r}. For any other, "
+            "pass the result of sparsemap or k_sparsemax to expectation."
+        )
+    scores = mask_vector(scores, None)
+    if scores.ndim != 2 or not len(scores):
+        raise ValueError(f"scores must have a non-empty shape (batch, width), not {scores.shape}.")
+    inputs = jax.tree.map(jnp.asarray, inputs)
+    batch = batch_size(inputs, "inputs", len(scores))
+    real = as_mask(True if where is None else where, (batch,), "where")
+    if isinstance(structure, Categorical):
+        real &= jnp.any(scores != -jnp.inf, axis=-1)
+
+    # Any filler but a real example could be a point where `fn` is infinite.
+    spare = take_rows(inputs, jnp.argmax(real))
+    if axis_name is not None and where is not None:
+        spare = borrow_if_absent(spare, jnp.any(real), axis_name)
+    inputs = jax.tree.map(lambda x, y: jnp.where(expand_like(real, x), x, y), inputs, spare)
+    safe = jnp.where(real[:, None], widen(scores), _first_real(widen(scores), real))
+    bits = isinstance(structure, BitVector)
+    family = Bits(safe, structure._binding(safe)) if bits else Classes(safe)  # type: ignore[union-attr]
+    return Problem(fn, structure, family, scores.dtype, inputs, real, key, features, axis_name)
+
+
+def _first_real(scores: Array, real: Array) -> Array:
+    """Scores for padding, which forbid what those of the example that fills it forbid."""
+    first = jnp.argmax(real)
+    return jnp.where(real[first] & (scores[first] == -jnp.inf), -jnp.inf, 0).astype(scores.dtype)

@@ -1,0 +1,49 @@
+"""The likelihood of pixels that are each a softmax over grey levels, made from a few numbers.
+
+An image has pixels x levels logits, which is far more than any other activation. Its gradient
+is small, so it is taken in the same pass and the logits are never kept.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.custom_batching import sequential_vmap
+
+from cvljax import _loops
+
+
+def _normaliser_and_gradients(x: Array, table: Array) -> tuple[Array, Array, Array]:
+    peak = jnp.max(x @ table, axis=-1, keepdims=True)
+    # A row of ones lets the products subtract the peak and take the sum, which saves two passes.
+    longer = jnp.concatenate([table, jnp.ones_like(table[:1])])
+    weights = jnp.exp(jnp.matmul(jnp.concatenate([x, -peak], -1), longer))
+    moments = weights @ longer.T
+    total = moments[:, -1:]
+    return jnp.sum(jnp.log(total) + peak), moments[:, :-1] / total, (x / total).T @ weights
+
+
+def _normaliser_alone(x: Array, table: Array) -> Array:
+    return _normaliser_and_gradients(x, table)[0]
+
+
+@jax.custom_jvp
+def _log_normaliser(x: Array, table: Array) -> Array:
+    """The sum over the pixels of logsumexp(x @ table)."""
+    # On a CPU one image at a time stays in the cache, which is several times faster.
+    one = sequential_vmap(_normaliser_alone) if _loops.on_cpu() else _normaliser_alone
+    value: Array = one(x, table)
+    return value
+
+
+@_log_normaliser.defjvp
+def _jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
+    one = _normaliser_and_gradients
+    value, d_x, d_table = (sequential_vmap(one) if _loops.on_cpu() else one)(*primals)
+    return value, jnp.sum(d_x * tangents[0]) + jnp.sum(d_table * tangents[1])
+
+
+def pixel_loss(codes: Array, kernel: Array, bias: Array, levels: Array) -> Array:
+    """One image's cross-entropy, where the pixels' logits are `codes @ kernel + bias`."""
+    x = jnp.concatenate([codes, jnp.ones_like(codes[:, :1])], axis=-1)
+    table = jnp.concatenate([kernel, bias[None]])
+    return _log_normaliser(x, table) - jnp.sum(x * table.T[levels])

@@ -1,0 +1,45 @@
+"""The look that all plots share, and their form in a page."""
+
+import base64
+import contextlib
+import io
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import matplotlib
+from matplotlib.figure import Figure
+
+# Okabe and Ito's colours, which stay distinct under colour blindness.
+_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
+_STYLE: Any = {
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "font.size": 9,
+    "svg.fonttype": "none",
+    "text.parse_math": False,
+}
+
+
+class Picture(NamedTuple):
+    title: str
+    address: str
+    """A data: URL."""
+
+
+@contextlib.contextmanager
+def styled() -> Iterator[None]:
+    with matplotlib.rc_context(_STYLE):
+        yield
+
+
+def pen(index: int) -> dict[str, Any]:
+    """A colour, and a dash once the colours run out."""
+    turn, colour = divmod(index, len(_COLOURS))
+    return {"color": _COLOURS[colour], "linestyle": ("-", "--", ":")[turn % 3]}
+
+
+def embed(title: str, figure: Figure) -> Picture:
+    image = io.BytesIO()
+    figure.savefig(image, format="svg", metadata={"Date": None})
+    encoded = base64.b64encode(image.getvalue()).decode()
+    return Picture(title, f"data:image/svg+xml;base64,{encoded}")

@@ -1,0 +1,167 @@
+"""The signal-game task's examples: any labelled images or features, made into games."""
+
+import dataclasses
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cvljax._errors import InputError
+from cvljax.data._cifar import find_cifar, read_cifar
+from cvljax.data._files import File, find_files
+from cvljax.data._games import draw_games, generate_concepts, hold_out
+from cvljax.data._images import Encoder, Pixels, is_image, read_images
+from cvljax.data._labelled import Labelled, parts_below, split_named
+from cvljax.data._npy import find_npy, read_npy
+from cvljax.data._vgg_features import find_vgg_features, read_vgg_features
+from cvljax.tasks._resnet import resnet_encoder, resnet_name
+from cvljax.train import Data, Task
+from cvljax.train._task import require_positive, require_range
+
+_SPLITS = ("train", "val", "test")
+
+Sets = dict[str, Labelled]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class SignalData(Task):
+    """The settings of the data, and `load`."""
+
+    game_size: int = 16
+    """The images in a game, each of another concept."""
+    games: int = 200_000
+    """How many training games are drawn. A longer run repeats them."""
+    val_games: int = 2048
+    """How many validation games are drawn."""
+    test_games: int = 10_000
+    """How many test games are drawn."""
+    held_out: float = 0.1
+    """The share of each concept's training images for a val or test split that the files lack."""
+    centre: bool = True
+    """Subtract the training images' mean before scaling features to unit length."""
+    weights: Path | None = None
+    """A local model.safetensors for the ResNet-18, in place of the download."""
+    image_size: int = 96
+    """The side that plain images are scaled to for the ResNet-18. On a CPU, less is no faster."""
+    examples: int = 6000
+    """How many images' features to generate when there is no data folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "games", "val_games", "test_games", "held_out", "examples")
+        require_range(self, 0, 1, "held_out")
+        require_range(self, 2, 2**16, "game_size")
+        require_range(self, 32, 2**12, "image_size")
+
+    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        if path is None:
+            sets = {"train": generate_concepts(self.examples, max(100, self.game_size))}
+            fingerprint = _digest(sets)
+        else:
+            with find_files(path) as files:
+                sets, fingerprint = self._read(files, path)
+        place = path or "The generated set"
+        if "train" not in sets and info is None:
+            raise InputError(f"{place} has no training images, only {' and '.join(sets)} ones.")
+        for name in ("test", "val") if "train" in sets else ():
+            if name not in sets:
+                sets["train"], sets[name] = hold_out(sets["train"], self.held_out)
+        if info is None:
+            mean = sets["train"].features.mean(axis=0, dtype=np.float64)
+            info = {"features": len(mean), "mean": mean.tolist() if self.centre else 0.0}
+
+        splits, sizes = {}, []
+        for seed, (name, count) in enumerate(
+            zip(_SPLITS, (self.games, self.val_games, self.test_games), strict=True)
+        ):
+            if name in sets:
+                features, labels = sets[name]
+                concepts = len(np.unique(labels))
+                self._check(f"{place}: the {name} images", features.shape[1], concepts, info)
+                unit = Labelled(_unit_length(features, info["mean"]), labels)
+                splits[name] = draw_games(unit, count, self.game_size, seed)
+                sizes.append(f"{name} games from {len(labels):,} images of {concepts:,} concepts")
+        return Data(splits, info, fingerprint, [f"Drawing {'; '.join(sizes)}."])
+
+    def _check(self, what: str, width: int, concepts: int, info: dict[str, Any]) -> None:
+        if width != info["features"]:
+            raise InputError(f"{what} have {width} features, not {info['features']}.")
+        if concepts < self.game_size:
+            raise InputError(
+                f"{what} have {concepts} concepts, too few for games of {self.game_size}. Lower "
+                "--game-size. A concept needs two images for one to be held out."
+            )
+
+    def _read(self, files: Sequence[File], root: Path) -> tuple[Sets, str]:
+        """The features by split, and their fingerprint. Features win over images beside them."""
+        if found := find_vgg_features(files):
+            sets = read_vgg_features(found, root)
+        elif found := find_npy(files):
+            sets = read_npy(found, root)
+        elif found := find_cifar(files):
+            images = {}
+            for split, (pixels, labels) in read_cifar(found).items():
+                for row, label in enumerate(labels):
+                    images[split, str(label), f"{row:09}"] = Pixels(pixels[row])
+            return self._encode(images)
+        elif found := list(filter(is_image, files)):
+            return self._encode(_in_class_folders(found, root))
+        else:
+            raise InputError(
+                f"{root} has nothing that signal-game reads: ours_images_single_sm0.h5 with its "
+                ".objects file, .npy features with labels, CIFAR's .bin files, or images in one "
+                "folder per concept."
+            )
+        return sets, _digest(sets)
+
+    def _encode(self, images: Mapping[tuple[str, str, str], File | Pixels]) -> tuple[Sets, str]:
+        """For images by split, concept and name."""
+
+        def pooled() -> Encoder:
+            encode = resnet_encoder(self.weights, "use .npy features")
+            return lambda pixels: encode(pixels).mean(axis=1, keepdims=True)
+
+        named = {"/".join(key): images[key] for key in sorted(images)}
+        store = read_images(named, self.image_size, f"{resnet_name(self.weights)} mean", pooled)
+        splits, labels, _ = np.array(sorted(images)).T
+        features = store.features[[store.index[name] for name in named]]
+        sets = {
+            s: Labelled(features[splits == s], labels[splits == s]) for s in _SPLITS if s in splits
+        }
+        return sets, store.fingerprint
+
+
+def _in_class_folders(files: Sequence[File], root: Path) -> dict[tuple[str, str, str], File]:
+    copies: dict[tuple[str, str, str], list[File]] = {}
+    for file in files:
+        *folders, name = parts_below(file, root)
+        if not folders:
+            raise InputError(f"{file} is in no folder. Put each concept's images in their own.")
+        key = split_named(folders[:-1]), folders[-1].lower(), name
+        copies.setdefault(key, []).append(file)
+    images: dict[tuple[str, str, str], File] = {}
+    for (split, concept, name), found in copies.items():
+        # A zip beside its unpacked form must not put one image on both sides of a held-out split.
+        distinct = found if len(found) == 1 else {file.digest(): file for file in found}.values()
+        images |= {(split, concept, f"{name}/{i}"): file for i, file in enumerate(distinct)}
+    return images
+
+
+def _digest(sets: Sets) -> str:
+    digest = hashlib.sha256()
+    for name, (features, labels) in sorted(sets.items()):
+        digest.update(name.encode())
+        digest.update(np.ascontiguousarray(features).data)
+        digest.update(np.unique(labels, return_inverse=True)[1].astype("<i8").data)
+    return digest.hexdigest()
+
+
+def _unit_length(features: NDArray[np.float32], mean: Any) -> NDArray[np.float32]:
+    centred = features - np.asarray(mean, np.float32)
+    # The sum in float64, as the squares of large features overflow float32.
+    lengths = np.sqrt(np.einsum("ij,ij->i", centred, centred, dtype=np.float64))[:, None]
+    centred /= np.where(lengths > 0, lengths, 1)
+    return centred

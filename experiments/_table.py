@@ -1,0 +1,92 @@
+"""A published table: every method gets the same tuning, and then the same seeds."""
+
+import dataclasses
+import json
+import statistics
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cvljax import report, train
+from cvljax._run_folder import RunFolder
+from cvljax.report._summary import seconds_per_step
+from experiments._results import RESULTS, machine
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    data: Path
+    """The folder with the data set's files."""
+    preset: str = "cpu"
+    """With paper, each method has its published rate and nothing is tuned."""
+    seeds: int = 3
+    rows: tuple[str, ...] = ()
+    """The rows to run; all by default. The others stay in the JSON file as they are."""
+    out: Path = Path("runs")
+    """Where the run folders go. Finished runs are skipped."""
+
+
+class Row(NamedTuple):
+    task: train.Task
+    candidates: Sequence[Mapping[str, float]]
+    """The settings to choose from."""
+
+
+def rates(*values: float) -> list[dict[str, float]]:
+    return [{"learning_rate": value} for value in values]
+
+
+def run_table(name: str, rows: Mapping[str, Row], options: Options) -> None:
+    """Tune each row on validation data with seed 0, and repeat its choice on the other seeds."""
+    if unknown := set(options.rows) - set(rows):
+        raise SystemExit(f"There is no row {unknown.pop()}. Choose from {', '.join(rows)}.")
+    name = f"{name}-{options.preset}"
+    path = RESULTS / f"{name}.json"
+    for label in options.rows or rows:
+        task, tried = rows[label]
+        tried = rates(task.learning_rate) if options.preset == "paper" else tried
+        row = _run_row(task, tried, options.out / name / label, options)
+        # Read only now, so that processes on different rows can share the file.
+        table = json.loads(path.read_text()) if path.exists() else {}
+        table[label] = row
+        path.write_text(json.dumps({k: table[k] for k in rows if k in table}, indent=1) + "\n")
+        print(f"Wrote {label} to {path}")
+
+
+def _run_row(
+    task: train.Task, candidates: Sequence[Mapping[str, float]], folder: Path, options: Options
+) -> dict[str, Any]:
+    named = {" ".join(f"{k}={v}" for k, v in each.items()): each for each in candidates}
+
+    def run(name: str, seeds: int) -> dict[str, Any]:
+        own = dataclasses.replace(task, **named[name])
+        shared: Any = {"data": options.data, "checkpoint_every": 5000}
+        summary = train.compare([own], folder / name, seeds=seeds, **shared)
+        return summary["methods"][task.method]
+
+    tuning = {}
+    for name in named:
+        try:
+            tuning[name] = run(name, 1)["metrics"]["val"][task.select]["mean"]
+        except train.Diverged as error:
+            print(error)
+    best = (max if task.maximize else min)(tuning, key=tuning.__getitem__)
+    row = run(best, options.seeds)
+    runs = [RunFolder(folder / best / f"{task.method}-seed{seed}") for seed in row["seeds"]]
+    report.print_summary(report.summarize(run.path for run in runs))
+    logs = [run.rows() for run in runs]
+    settings = runs[0].config()["settings"]
+    return {
+        "machine": machine(),
+        "settings": {name: value for name, value in settings.items() if name != "weights"},
+        f"tuning, by val {task.select}": {name: tuning.get(name) for name in named},
+        "seconds_per_step": statistics.fmean(seconds_per_step(log) or 0 for log in logs),
+        "training_calls": statistics.fmean(map(_training_calls, logs)),
+        "warnings": [warning for run in runs for warning in run.result()["warnings"]],
+        **row,
+    }
+
+
+def _training_calls(log: list[dict[str, Any]]) -> float:
+    calls = [r["decoder_calls"] for r in log if r["split"] == "train" and "decoder_calls" in r]
+    return statistics.fmean(calls)

@@ -1,0 +1,43 @@
+"""The bit-vector VAE on Fashion-MNIST, with 32 and with 128 bits."""
+
+from typing import Any
+
+import tyro
+
+from cvljax.tasks import BitVectorVAE
+from experiments._table import Options, Row, rates, run_table
+
+SHORT = {"steps": 1000, "eval_every": 250}
+SAMPLERS = ("sfe", "sfe-plus", "nvil", "gumbel", "st-gumbel", "sum-and-sample")
+# Where the published settings for 128 bits differ from the preset, which is for 32.
+WIDE: dict[str, dict[str, Any]] = {
+    "k-sparsemax": {"learning_rate": 1e-3},
+    "sparsemap": {"batch_size": 16, "steps": 344_000, "eval_every": 3440},
+    "nvil": {"learning_rate": 5e-4},
+    "gumbel": {"temperature_decay": 1e-4},
+    "st-gumbel": {"temperature_decay": 1e-4, "learning_rate": 5e-4},
+}
+
+
+def main(options: Options) -> None:
+    def row(method: str, bits: int, **settings: Any) -> Row:
+        if options.preset == "paper" and bits == 128:
+            settings |= WIDE.get(method, {})
+        task = BitVectorVAE.from_preset(options.preset, method=method, bits=bits, **settings)
+        return Row(task, rates(2e-3, 6e-3))
+
+    rows = {}
+    ending, budget = ("-short", SHORT) if options.preset == "cpu" else ("", {})
+    for bits in (32, 128):
+        for method in ("k-sparsemax", "gumbel"):
+            rows[f"{bits}-{method}"] = row(method, bits)
+        for method in ("k-sparsemax", "sparsemap", *SAMPLERS):
+            rows[f"{bits}-{method}{ending}"] = row(method, bits, **budget)
+        rows[f"{bits}-sparsemap-budget{ending}"] = row(
+            "sparsemap", bits, budget=bits // 2, **budget
+        )
+    run_table("bit-vae", rows, options)
+
+
+if __name__ == "__main__":
+    main(tyro.cli(Options, description=__doc__))
