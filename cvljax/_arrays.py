@@ -18,6 +18,10 @@ def is_differentiable(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.inexact))
 
 
+def is_key(x: Any) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
+
+
 def as_float(x: ArrayLike, name: str) -> Array:
     """`x` as a floating-point array; integers take JAX's default float type."""
     x = jnp.asarray(x)
@@ -103,7 +107,7 @@ def check_range(value: ArrayLike, name: str, low: float, high: float = np.inf) -
 
 
 def check_positive(value: float, name: str) -> None:
-    if not 0 < value < np.inf:
+    if not isinstance(value, jax.core.Tracer) and not 0 < value < np.inf:
         raise ValueError(f"{name} must be positive, not {value}.")
 
 
@@ -124,5 +128,5 @@ def batch_size(tree: Any, name: str, expected: int | None = None) -> int:
     return expected
 
 
-def take_rows(tree: Any, index: Array) -> Any:
+def take_rows(tree: Any, index: Array | int) -> Any:
     return jax.tree.map(lambda x: x[index], tree)

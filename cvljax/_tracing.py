@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
+from cvljax._arrays import is_key
+
 Axes = frozenset[Hashable]
 
 
@@ -72,4 +74,11 @@ def hoist(fn: Callable[[Any], Any], args: Any, axes: Axes = frozenset()) -> Hois
 def borrow_if_absent(tree: Any, present: Array, axis_name: Hashable) -> Any:
     """`tree` on devices where `present` holds, and such a device's copy on the others."""
     donor = jnp.argmax(lax.all_gather(present, axis_name))
-    return jax.tree.map(lambda x: jnp.where(present, x, lax.all_gather(x, axis_name)[donor]), tree)
+
+    def borrow(x: Array) -> Array:
+        if is_key(x):  # JAX 0.10 cannot gather a single typed key.
+            data = borrow(jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        return jnp.where(present, x, lax.all_gather(x, axis_name)[donor])
+
+    return jax.tree.map(borrow, tree)

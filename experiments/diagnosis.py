@@ -1,4 +1,4 @@
-"""The figure in the manual: every estimator's gradient for an untrained signalling game's sender."""
+"""The figure in the manual: each estimator's gradient for an untrained sender."""
 
 import dataclasses
 from typing import Any

@@ -12,8 +12,7 @@ from numpy.typing import NDArray
 from cvljax._errors import InputError
 from cvljax.data._files import File
 
-_SPLITS = {"train": "train", "val": "val", "dev": "val", "test": "test"}
-_SPLIT_WORD = re.compile(r"(?<![a-z])[xy]?(train|val|dev|test)(?:ing|id|idation)?[xy]?(?![a-z])")
+_SPLIT_WORD = re.compile(r"[xy]?(train|val|dev|test)(?:ing|id|idation)?(?:[xy]|set|data|images)?")
 
 
 class Labelled(NamedTuple):
@@ -27,10 +26,20 @@ def parts_below(file: File, root: Path) -> list[str]:
     return [*inside, *(file.member.split("/") if file.member else ())]
 
 
+def words(name: str) -> list[str]:
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def split_in(name: str) -> str | None:
+    """The split that a name mentions. With several, as in train_val, it is for training."""
+    matches = filter(None, map(_SPLIT_WORD.fullmatch, words(name)))
+    found = {match[1].replace("dev", "val") for match in matches}
+    return next((split for split in ("train", "test", "val") if split in found), None)
+
+
 def split_named(parts: Iterable[str]) -> str:
     """The last split that these names mention; `train` if they mention none."""
-    words = _SPLIT_WORD.findall("/".join(parts).lower())
-    return _SPLITS[words[-1]] if words else "train"
+    return ["train", *filter(None, map(split_in, parts))][-1]
 
 
 def by_split(files: Iterable[File], root: Path) -> dict[str, list[File]]:
@@ -48,8 +57,10 @@ def pair(features: NDArray[Any], source: File, labels: NDArray[Any], names: File
             f"{features.shape}."
         )
     if len(features) != len(labels):
+        hint = " If its first line is a header, name it 'label'."
         raise InputError(
             f"{source} has {len(features):,} rows, but {names} has {len(labels):,} labels."
+            + hint * (len(labels) == len(features) + 1 and not names.name.endswith(".npy"))
         )
     with np.errstate(over="ignore"):
         features = features.astype(np.float32, copy=False)

@@ -1,6 +1,6 @@
 """Features in NumPy's format, with their labels in that format or as text."""
 
-import collections
+import csv
 import io
 import re
 from collections.abc import Sequence
@@ -12,38 +12,49 @@ from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax.data._files import File, only
-from cvljax.data._labelled import Labelled, by_split, pair
+from cvljax.data._labelled import Labelled, by_split, pair, words
+
+_LABEL_WORD = re.compile(r"(label|target|class|concept|category)(e?s)?|y(train|val|test)?")
+
+
+def _names_labels(name: str) -> bool:
+    found = words(name)
+    return "names" not in found and any(map(_LABEL_WORD.fullmatch, found))
 
 
 def find_npy(files: Sequence[File]) -> list[File]:
     arrays = [file for file in files if file.name.endswith(".npy")]
-    texts = [file for file in files if re.search(r"label.*\.(txt|csv|tsv)$", file.name)]
+    texts = [
+        f for f in files if f.name.endswith((".txt", ".csv", ".tsv")) and _names_labels(f.name)
+    ]
     return arrays + texts if arrays else []
 
 
 def read_npy(files: Sequence[File], root: Path) -> dict[str, Labelled]:
-    """In each split, the matrix is the features and the single column is the labels."""
+    """In each split, the matrix is the features, and the labels go by name or else by shape."""
     sets = {}
     for split, own in by_split(files, root).items():
         arrays = {file: _array(file) for file in own if file.name.endswith(".npy")}
         if not arrays:
             continue
-        columns = [f for f, x in arrays.items() if x.ndim == 1 or x.shape[1:] == (1,)]
-        matrices = [f for f in arrays if f not in columns]
-        columns = columns or [f for f in own if f not in arrays]
+        matrices = [f for f, x in arrays.items() if x.ndim != 1 and x.shape[1:] != (1,)]
+        columns = [f for f in own if f not in matrices]
+        columns = [f for f in columns if _names_labels(f.name)] or columns
+        if not columns and (wide := [f for f in matrices if _names_labels(f.name)]):
+            raise InputError(
+                f"{wide[0]} has shape {arrays[wide[0]].shape}, but labels are one value per image. "
+                "If they are one-hot, save their argmax."
+            )
         if not matrices or not columns:
             lacking = "features of shape (images, width)" if columns else "labels"
             raise InputError(
                 f"{(columns or matrices)[0]} has no {lacking} to go with it. Each split needs a "
                 ".npy file of features, and labels as a .npy file or as the lines of labels.txt."
             )
-        source, names = (
-            only(matrices, f"the {split} features"),
-            only(columns, f"the {split} labels"),
-        )
-        features = arrays[source]
-        labels = arrays[names].ravel() if names in arrays else _lines(names, features.shape[:1])
-        sets[split] = pair(features, source, labels, names)
+        source = only(matrices, f"the {split} features")
+        names = only(columns, f"the {split} labels")
+        labels = arrays[names].ravel() if names in arrays else _column(names)
+        sets[split] = pair(arrays[source], source, labels, names)
     return sets
 
 
@@ -61,8 +72,42 @@ def _array(file: File) -> NDArray[Any]:
         raise InputError(f"{file} is cut short or is not a .npy file: {error}.") from None
 
 
-def _lines(file: File, expected: tuple[int, ...]) -> NDArray[np.str_]:
-    lines = [text for line in re.split("[\r\n]", file.text()) if (text := line.strip().strip('"'))]
-    # One line too many, which names no class, is a header.
-    header = (len(lines) - 1,) == expected and collections.Counter(lines)[lines[0]] == 1
-    return np.array(lines[header:], np.str_)
+def _column(file: File) -> NDArray[np.str_]:
+    """One label per row. A header must name the labels, since a guess could shift them all."""
+    text = file.text()
+    first = next((line for line in text.splitlines() if line.strip(" \t,;")), "")
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",\t;", key=first.count))
+    rows = {}
+    try:
+        for row in reader:
+            if "".join(row).strip():
+                rows[reader.line_num] = [cell.strip() for cell in row]
+    except csv.Error as error:
+        raise InputError(f"{file}, line {reader.line_num}: {error}.") from None
+    top = min(rows, default=0)
+    named = [i for i, cell in enumerate(rows.get(top, [])) if _names_labels(cell)]
+    # A label such as "y" or "class_3" is no header if it comes again or holds a number.
+    if (
+        named
+        and [*rows.values()].count(rows[top]) == 1
+        and not re.search(r"\d", rows[top][named[0]])
+    ):
+        del rows[top]
+    else:
+        named = []
+    place = named[0] if named else 0
+    for line, row in rows.items():
+        if len(named) != 1 and sum(map(bool, row)) > 1:
+            raise InputError(
+                f"{file}, line {line}: there are several columns. Keep one, or give the right "
+                "one alone the header 'label'."
+            )
+        if not "".join(row[place : place + 1]):
+            raise InputError(f"{file}, line {line}: the label is missing.")
+    labels = [row[place] for row in rows.values()]
+    lone = len(set(labels)) < len(labels) and labels.count(labels[0]) == 1
+    if not named and lone and max(rows) - top >= len(rows):
+        raise InputError(
+            f"{file} has blank lines, and line {top} may be a header. If so, name it 'label'."
+        )
+    return np.array(labels, np.str_)

@@ -10,17 +10,22 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from cvljax._arrays import check_count, epsilon, widen
+from cvljax._arrays import check_count, widen
 from cvljax.latent._estimate import estimate, init_state
 from cvljax.latent._estimator import Estimator
 from cvljax.latent._families import MAX_ENUMERATED_BITS
 from cvljax.latent._marginalize import Dense, Marginalizer, SparseMAP, Sparsemax
 from cvljax.latent._methods import applicable, check_pairing, resolve
+from cvljax.latent._problem import make_problem
 from cvljax.structures import BitVector, Categorical
 
 Method = str | Estimator
+
+# A test of the mean needs this many draws that are not the likeliest outcome.
+_ENOUGH = 100
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +40,9 @@ class Diagnosis:
         bias: |mean of g - g*| / |g*|, over the draws.
         standard_error: The bias that noise alone would show, with that many draws.
         variance: The mean of |g - mean of g|^2 / |g*|^2.
-        biased: Whether the bias exceeds four standard errors, and rounding.
+        biased: Whether the error of the first half of the draws shows again in the second half,
+            by four standard errors and beyond rounding. `None` if the draws are too few to tell,
+            because nearly all would be the likeliest outcome. The variance is then unreliable too.
         calls: Decoder calls per example.
         seconds: The median time of one jitted gradient, with the state's update.
     """
@@ -46,7 +53,7 @@ class Diagnosis:
     bias: float
     standard_error: float
     variance: float
-    biased: bool
+    biased: bool | None
     calls: float
     seconds: float
 
@@ -82,7 +89,7 @@ def diagnose(
         samples: The gradients drawn per method.
         warm_up: Steps that train each method's state, such as its baseline, with `params` fixed.
     """
-    check_count(samples, "samples", minimum=2)
+    check_count(samples, "samples", minimum=4)
     check_count(warm_up, "warm_up", minimum=0)
     shape = jax.eval_shape(encode, params, inputs).shape
     if len(shape) != 2:
@@ -112,7 +119,10 @@ def diagnose(
 
     operands, (start, warming, drawing) = (params, inputs, features), jax.random.split(key, 3)
     exact = functools.cache(lambda reference: gradient(reference, operands, (), key)[0])
-    tolerance = 1000 * epsilon(jnp.result_type(*jax.tree.leaves(params)))
+    scores = encode(params, inputs)
+    coarsest = max(float(jnp.finfo(x.dtype).eps) for x in [scores, *jax.tree.leaves(params)])
+    tolerance = max(4 * coarsest, 1e-4)
+    enough = samples * _unlikely_draws(scores, structure) >= _ENOUGH
     found = []
     for label, estimator in chosen.items():
         step = functools.partial(gradient, estimator, operands)
@@ -121,15 +131,15 @@ def diagnose(
             state = step(state, own)[1][0]
         draw = functools.partial(step, state)
         noisy = not isinstance(estimator, Marginalizer)
-        mean, variance = _moments(draw, jax.random.split(drawing, samples if noisy else 1))
-        norm = math.sqrt(_squared(exact(reference)))
-        scale = norm or 1.0
-        bias = math.sqrt(_squared(jax.tree.map(jnp.subtract, mean, exact(reference)))) / scale
-        variance /= scale**2
-        error = math.sqrt(variance / samples)
-        biased = not bias <= 4 * error + tolerance
+        keys = jax.random.split(drawing, samples if noisy else 1)
+        error, variance, recurs = _errors(draw, keys, exact(reference))
+        norm = math.sqrt(_dot(exact(reference), exact(reference)))
+        bias, variance = error / (norm or 1), variance / (norm or 1) ** 2
+        biased = not math.isfinite(bias) or (recurs and bias > tolerance)
+        verdict = biased if enough or not noisy else None
+        figures = norm, bias, math.sqrt(variance / samples), variance, verdict
         cost = float(draw(key)[1][1]), _seconds(functools.partial(draw, key))
-        found.append(Diagnosis(label, reference.name, norm, bias, error, variance, biased, *cost))
+        found.append(Diagnosis(label, reference.name, *figures, *cost))
     return found
 
 
@@ -155,24 +165,43 @@ def _dot(a: Any, b: Any) -> Array:
     return jnp.asarray(sum(jax.tree.leaves(products)))
 
 
-def _squared(tree: Any) -> float:
-    return float(_dot(tree, tree))
+def _unlikely_draws(scores: Array, structure: Categorical | BitVector) -> float:
+    """The expected number of examples whose draw is not their likeliest outcome."""
+
+    @jax.jit
+    def count(scores: Array) -> Array:
+        problem = make_problem(lambda x, z: z, scores, None, type(structure)(), None)
+        log_mode = problem.family.log_prob(problem.family.harden(problem.scores)[:, None])[:, 0]
+        return jnp.sum(jnp.where(problem.real, -jnp.expm1(log_mode), 0))
+
+    return float(count(scores))
 
 
 @jax.jit
-def _accumulate(mean: Any, squares: Array, count: Array, grads: Any) -> tuple[Any, Array]:
-    """Welford's update, which keeps a small variance beside a large mean."""
-    change = jax.tree.map(lambda g, m: widen(g) - m, grads, mean)
+def _accumulate(sums: Any, count: Array, grads: Any, exact: Any, direction: Any) -> Any:
+    """Welford's update of the error, which keeps a small variance beside a large mean."""
+    mean, squares = sums
+    error = jax.tree.map(lambda g, e: widen(g) - widen(e), grads, exact)
+    change = jax.tree.map(jnp.subtract, error, mean)
     moved = jax.tree.map(lambda m, d: m + d / count, mean, change)
-    return moved, squares + _dot(change, change) * (1 - 1 / count)
+    return (moved, squares + _dot(change, change) * (1 - 1 / count)), _dot(error, direction)
 
 
-def _moments(draw: Callable[[Array], Any], keys: Array) -> tuple[Any, float]:
-    """The gradient's mean, and its variance summed over the entries."""
-    mean, squares = jax.tree.map(widen, draw(keys[0])[0]), jnp.zeros(())
-    for count, key in enumerate(keys[1:], 2):
-        mean, squares = _accumulate(mean, squares, float(count), draw(key)[0])
-    return mean, float(squares) / max(len(keys) - 1, 1)
+def _errors(draw: Callable[[Array], Any], keys: Array, exact: Any) -> tuple[float, float, bool]:
+    """The mean error's length, the total variance, and whether an early error shows again.
+
+    Along the direction of the first half's error, the second half's errors are plain numbers,
+    whose mean is zero if the method is unbiased.
+    """
+    direction = jax.tree.map(lambda x: widen(jnp.zeros_like(x)), exact)
+    sums, half, along = (direction, _dot(direction, direction)), len(keys) // 2, []
+    for count, key in enumerate(keys, 1):
+        sums, projected = _accumulate(sums, float(count), draw(key)[0], exact, direction)
+        along.append(float(projected))
+        direction = sums[0] if count == half else direction
+    later = np.array(along[half:])
+    recurs = len(keys) == 1 or later.mean() > 4 * later.std(ddof=1) / math.sqrt(len(later))
+    return math.sqrt(_dot(sums[0], sums[0])), float(sums[1]) / max(len(keys) - 1, 1), bool(recurs)
 
 
 def _seconds(call: Callable[[], Any]) -> float:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
 from cvljax._arrays import check_count
@@ -62,6 +63,7 @@ def estimate(
         state: From `init_state`, and then from the previous call.
         features: What a learned baseline sees of each example; the scores by default.
         where: False for the examples that are padding. They give zeros, and leave no trace.
+            `fn` gets a real example in their place, so the devices together must have one.
         axis_name: The device axis under `pmap` or `shard_map`. It keeps the state equal on all
             devices, and gives each its own draws from a shared key.
         training: If false, nothing is relaxed, so the value is unbiased for every method. Then
@@ -81,13 +83,12 @@ def estimate(
         Correia et al. (2020), Efficient Marginalization of Discrete and Structured Latent
         Variables via Sparsity, arXiv:2007.01919.
     """
-    estimator, types = resolve(method), []
+    estimator = resolve(method)
 
     def with_aux(x: Any, z: Array) -> Any:
         value = fn(x, z)
         if has_aux and not (isinstance(value, tuple) and len(value) == 2):
             raise ValueError("With has_aux=True, fn must return a pair (loss, aux).")
-        types.append(jax.tree.map(jnp.result_type, value if has_aux else (value, None)))
         return value if has_aux else (value, None)
 
     options: Any = {"features": features, "where": where, "axis_name": axis_name}
@@ -99,13 +100,10 @@ def estimate(
     else:
         found = jax.lax.stop_gradient(estimator._evaluate(problem))
 
-    def finish(value: Array, dtype: Any) -> Array:
-        return problem.finish(value).astype(jnp.promote_types(dtype, problem.dtype))
-
-    loss, aux = jax.tree.map(finish, (found.loss, found.aux), types[0])
+    loss, aux = jax.tree.map(problem.finish, (found.loss, found.aux), problem.returned())
     calls = jnp.where(problem.real, found.calls, 0).astype(jnp.int32)
     exact = found.exact & problem.real & ~problem.bad
-    return Estimate(loss, aux, finish(found.entropy, problem.dtype), calls, exact), state
+    return Estimate(loss, aux, problem.finish(found.entropy), calls, exact), state
 
 
 def _check_state(estimator: Estimator, state: Any) -> None:
@@ -125,12 +123,17 @@ def label_loss(
     """The loss for examples whose class is known, to suit the method's distribution.
 
     It is `sparsemax_loss` for a sparse method, and the cross-entropy for the others. A negative
-    label is ignored.
+    label is ignored. It is for classes, not for bits.
 
     Examples:
         >>> [round(float(label_loss(jnp.zeros(2), 0, m)), 2) for m in ("sparsemax", "sfe")]
         [0.25, 0.69]
     """
+    if np.shape(labels) != np.shape(scores)[:-1]:
+        raise ValueError(
+            f"labels must be one class per row, of shape {np.shape(scores)[:-1]}, not "
+            f"{np.shape(labels)}."
+        )
     if resolve(method).sparse:
         return sparsemax_loss(scores, labels)
     return entmax_loss(scores, labels, alpha=1.0)

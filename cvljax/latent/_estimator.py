@@ -33,7 +33,10 @@ class Estimate:
 
 @dataclasses.dataclass(frozen=True)
 class Estimator(abc.ABC):
-    """The base of the methods that `estimate` takes. Each is a frozen, hashable value."""
+    """The base of the methods that `estimate` takes. Each is a frozen, hashable value.
+
+    Use it in annotations. What a subclass implements is private, and may change.
+    """
 
     name: ClassVar[str]
     """The text that stands for this class with its default settings."""

@@ -15,6 +15,8 @@ from jax import Array, lax
 from cvljax.structures import BitVector, Categorical
 
 MAX_ENUMERATED_BITS = 16
+# Acts as an infinite score, but keeps derivatives finite.
+_CERTAIN = 1e20
 
 
 class Split(NamedTuple):
@@ -54,7 +56,7 @@ class Classes(NamedTuple):
 
     def soften(self, perturbed: Array, temperature: Array) -> Array:
         peak = lax.stop_gradient(perturbed.max(-1, keepdims=True))
-        return jax.nn.softmax((perturbed - peak) / temperature)
+        return jax.nn.softmax(jnp.maximum(perturbed - peak, -_CERTAIN) / temperature)
 
     def log_prob(self, z: Array) -> Array:
         """For `z` of shape `(batch, draws, K)`."""
@@ -98,7 +100,7 @@ class Bits(NamedTuple):
         return (perturbed > 0).astype(perturbed.dtype)
 
     def soften(self, perturbed: Array, temperature: Array) -> Array:
-        return jax.nn.sigmoid(perturbed / temperature)
+        return jax.nn.sigmoid(jnp.clip(perturbed, -_CERTAIN, _CERTAIN) / temperature)
 
     def _log_each(self, z: Array) -> Array:
         scores = self.scores[:, None]
@@ -108,8 +110,7 @@ class Bits(NamedTuple):
         return jnp.sum(self._log_each(z), -1)
 
     def entropy(self) -> Array:
-        # The floor is a bit that is never on, with a finite derivative.
-        scores = jnp.maximum(self.scores, -1e30)
+        scores = jnp.maximum(self.scores, -_CERTAIN)
         both = jnp.stack([scores, -scores])
         return -jnp.sum(jax.nn.sigmoid(both) * jax.nn.log_sigmoid(both), (0, -1))
 

@@ -20,7 +20,8 @@ class Gumbel(Sampler):
     """Gumbel-softmax (Jang et al., 2017; Maddison et al., 2017). One call, on a relaxed outcome.
 
     The temperature is `max(floor, temperature * exp(-decay * step))`, renewed every `period`
-    steps. A `temperature` below the floor stays as it is.
+    steps. A `temperature` below the floor stays as it is. For your own schedule, or to
+    learn it, pass a traced `temperature` with `decay=0`.
     """
 
     name: ClassVar[str] = "gumbel"
@@ -45,7 +46,7 @@ class Gumbel(Sampler):
     def _train(self, problem: Problem, state: Any) -> tuple[Estimate, Annealing]:
         family, renewed = problem.family, state.steps // self.period * self.period
         cooled = self.temperature * jnp.exp(-self.decay * renewed.astype(problem.scores.dtype))
-        temperature = jnp.maximum(cooled, min(self.floor, self.temperature))
+        temperature = jnp.maximum(cooled, jnp.minimum(self.floor, self.temperature))
         perturbed = family.perturb(problem.keys())
         z = self._outcome(family.soften(perturbed, temperature), family.harden(perturbed))
         return sampled(problem, problem.call_each(z[:, None])), Annealing(state.steps + 1)

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float
+from jaxtyping import Array, ArrayLike, Bool, Float
 
 from cvljax._arrays import check_count
 from cvljax._mixture import Mixture
@@ -29,6 +29,7 @@ def log_likelihood(
     structure: Categorical | BitVector = Categorical(),  # noqa: B008 (frozen)
     key: Array,
     samples: int = 1024,
+    where: Bool[ArrayLike, " batch"] | None = None,
 ) -> Float[Array, " batch"]:
     r"""Estimate $\log \sum_z p(x, z)$ for a model whose encoder was trained with `method`.
 
@@ -42,7 +43,7 @@ def log_likelihood(
         log_joint: log p(x, z) for one example's inputs and one outcome, as `estimate` gives it.
         samples: The draws per example. One is decoded at a time, for the whole batch.
 
-    The other arguments are those of `estimate`. The result has no gradient.
+    The other arguments mean what they do in `estimate`. The result has no gradient.
 
     Examples:
         >>> joint, scores = jnp.log(jnp.array([[0.1, 0.3]])), jnp.zeros((1, 2))
@@ -52,7 +53,9 @@ def log_likelihood(
     """
     estimator = resolve(method)
     check_count(samples, "samples")
-    problem = make_problem(lambda x, z: (log_joint(x, z), None), scores, inputs, structure, key)
+    problem = make_problem(
+        lambda x, z: (log_joint(x, z), None), scores, inputs, structure, key, where=where
+    )
     check_pairing(estimator, structure, problem.scores.shape[-1])
     if isinstance(estimator, Marginalizer):
         support = estimator._support(problem)
@@ -61,7 +64,7 @@ def log_likelihood(
         found = jnp.logaddexp(_summed(problem, support), _sampled(uniform, samples, support))
     else:
         found = _sampled(problem, samples, None)
-    return lax.stop_gradient(problem.finish(found))
+    return lax.stop_gradient(problem.finish(found, problem.returned()[0]))
 
 
 def _summed(problem: Problem, support: Mixture) -> Array:

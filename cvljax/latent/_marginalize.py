@@ -78,13 +78,17 @@ class _Enumerator(Marginalizer):
 class Dense(_Enumerator):
     """The sum over every outcome, under the softmax. Exact, at one call per outcome.
 
-    All outcomes are decoded at once, forbidden ones too, so that work which they share is done
-    once. With a `chunk_size`, memory is that of a chunk and outcomes of probability zero are
-    skipped.
+    All outcomes are decoded at once. With a `chunk_size`, memory is that of a chunk.
+
+    Attributes:
+        skip_zeros: Whether outcomes of probability zero are kept from `fn`. If `fn` is finite
+            on all outcomes, false is faster: work on an outcome alone is shared by the batch.
     """
 
     name: ClassVar[str] = "dense"
     sparse: ClassVar[bool] = False
+
+    skip_zeros: bool = dataclasses.field(default=True, kw_only=True)
 
     def _mapping(self, scores: Array) -> Array:
         return jax.nn.softmax(scores)
@@ -94,7 +98,11 @@ class Dense(_Enumerator):
             return super()._evaluate(problem)
         mixture = self._support(problem)
         everything = problem.structure.to_indicators(mixture.outcomes[0], problem.scores)
-        loss, aux = weighted_sum(mixture.probs, problem.call_each(everything))
+        z = everything
+        if self.skip_zeros:
+            likeliest = everything[jnp.argmax(problem.family.outcomes()[1], axis=-1)]
+            z = jnp.where(mixture.probs[..., None] != 0, z, likeliest[:, None])
+        loss, aux = weighted_sum(mixture.probs, problem.call_each(z))
         calls = jnp.full(len(loss), len(everything), jnp.int32)
         return Estimate(loss, jax.lax.stop_gradient(aux), entropy(mixture), calls, mixture.exact)
 

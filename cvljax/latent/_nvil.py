@@ -86,9 +86,10 @@ class NVIL(Sampler):
 
         counted = problem.counted(result.loss)
         error = jnp.where(counted, baseline - lax.stop_gradient(result.loss), 0)
-        count = jnp.maximum(problem.total(jnp.sum(counted)), 1)
-        (grads,) = problem.total(pull_back((2 * error / count).astype(baseline.dtype)))
-        return result, state.after(grads, self.learning_rate)
+        count = problem.total(jnp.sum(counted))
+        seed = (2 * error / jnp.maximum(count, 1)).astype(baseline.dtype)
+        moved = state.after(problem.total(pull_back(seed))[0], self.learning_rate)
+        return result, jax.tree.map(lambda new, old: jnp.where(count > 0, new, old), moved, state)
 
 
 def _features(problem: Problem, width: int) -> Array:

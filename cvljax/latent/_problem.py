@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_mask, batch_size, expand_like, take_rows, widen
+from cvljax._arrays import as_mask, batch_size, expand_like, is_float, is_key, take_rows, widen
 from cvljax._tracing import borrow_if_absent
 from cvljax.latent._families import Bits, Classes, Family
 from cvljax.structures import BitVector, Categorical
@@ -62,7 +62,7 @@ class Problem:
         if self.key is None:
             raise ValueError("This method draws samples, so it needs key=.")
         key, batch = jnp.asarray(self.key), len(self.scores)
-        if not jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        if not is_key(key):
             if key.dtype != jnp.uint32:
                 raise ValueError(f"key must come from jax.random.key, not be {key.dtype}.")
             key = jax.random.wrap_key_data(key)
@@ -86,10 +86,21 @@ class Problem:
         """The sum over the devices."""
         return tree if self.axis_name is None else lax.psum(tree, self.axis_name)
 
-    def finish(self, value: Array) -> Array:
-        """Zero for padding, and NaN for bad scores."""
+    def finish(self, value: Array, like: Any = None) -> Array:
+        """Zero for padding and NaN for bad scores, in the type of the scores and of `like`."""
         value = jnp.where(expand_like(self.bad, value), jnp.nan, value)
-        return jnp.where(expand_like(self.real, value), value, 0)
+        value = jnp.where(expand_like(self.real, value), value, 0)
+        # A mean of integers may not fit half precision.
+        own = self.dtype if like is None else like.dtype if is_float(like) else value.dtype
+        return value.astype(jnp.promote_types(own, self.dtype))
+
+    def returned(self) -> Any:
+        """The shapes and types of `fn`'s `(loss, aux)`."""
+
+        def first(inputs: Any, scores: Array) -> Any:
+            return self.fn(take_rows(inputs, 0), scores[0].astype(self.dtype))
+
+        return jax.eval_shape(first, self.inputs, self.scores)
 
 
 def weighted_sum(weights: Array, tree: Any) -> Any:
@@ -128,17 +139,13 @@ def make_problem(
         real &= jnp.any(scores != -jnp.inf, axis=-1)
 
     # Any filler but a real example could be a point where `fn` is infinite.
-    spare = take_rows(inputs, jnp.argmax(real))
+    rows, sound = (widen(scores), inputs), real & ~jnp.isnan(scores[:, 0])
+    spare, found = lax.stop_gradient(take_rows(rows, jnp.argmax(sound))), jnp.any(sound)
     if axis_name is not None and where is not None:
-        spare = borrow_if_absent(spare, jnp.any(real), axis_name)
-    inputs = jax.tree.map(lambda x, y: jnp.where(expand_like(real, x), x, y), inputs, spare)
-    safe = jnp.where(real[:, None], widen(scores), _first_real(widen(scores), real))
-    bits = isinstance(structure, BitVector)
-    family = Bits(safe, structure._binding(safe)) if bits else Classes(safe)  # type: ignore[union-attr]
+        spare, found = borrow_if_absent((spare, found), found, axis_name)
+    spare = jnp.where(found, spare[0], 0), spare[1]
+    safe, inputs = jax.tree.map(lambda x, y: jnp.where(expand_like(real, x), x, y), rows, spare)
+    family: Family = Classes(safe)
+    if isinstance(structure, BitVector):
+        family = Bits(safe, structure._binding(safe))
     return Problem(fn, structure, family, scores.dtype, inputs, real, key, features, axis_name)
-
-
-def _first_real(scores: Array, real: Array) -> Array:
-    """Scores for padding, which forbid what those of the example that fills it forbid."""
-    first = jnp.argmax(real)
-    return jnp.where(real[first] & (scores[first] == -jnp.inf), -jnp.inf, 0).astype(scores.dtype)

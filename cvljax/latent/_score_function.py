@@ -19,8 +19,9 @@ def with_score(
     loss, aux = values
     log_p = problem.family.log_prob(z)
     # Zero times an infinite loss would turn it into NaN.
-    advantage = lax.stop_gradient(jnp.where(jnp.isfinite(loss), loss - baseline, 0))
-    return loss + advantage * (log_p - lax.stop_gradient(log_p)), aux
+    advantage = jnp.where(jnp.isfinite(loss), loss - lax.stop_gradient(baseline), 0)
+    # With the exponential, higher derivatives are unbiased too.
+    return loss + advantage * jnp.expm1(log_p - lax.stop_gradient(log_p)), aux
 
 
 class RunningMean(NamedTuple):

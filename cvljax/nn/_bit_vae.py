@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, Integer
 
 from cvljax.nn._layers import MLP
 from cvljax.nn._pixels import pixel_loss
+from cvljax.structures import BitVector
 
 _LEVELS, _RANK = 256, 5
 
@@ -39,7 +40,9 @@ class BitVAE(nnx.Module):
         assert layer.bias is not None
         return pixel_loss(codes, layer.kernel[...], layer.bias[...], image.astype(jnp.int32))
 
-    def reconstruct(self, x: Float[Array, "*batch pixels"]) -> Float[Array, "*batch pixels"]:
-        """The pixels' means, from the likeliest bits. Both images run from 0 to 1."""
-        codes = self.decoder((self.encoder(x) > 0).astype(x.dtype)).reshape(*x.shape, _RANK)
+    def reconstruct(
+        self, x: Float[Array, "*batch pixels"], budget: int | None = None
+    ) -> Float[Array, "*batch pixels"]:
+        """The pixels' means, from the likeliest bits within the budget. Pixels run from 0 to 1."""
+        codes = self.decoder(BitVector(budget).argmax(self.encoder(x))).reshape(*x.shape, _RANK)
         return jax.nn.softmax(self.levels(codes)) @ jnp.linspace(0, 1, _LEVELS, dtype=x.dtype)

@@ -22,7 +22,7 @@ def print_diagnosis(diagnoses: Sequence[Any]) -> None:
             each.reference,
             f"{each.bias:.2g}",
             f"{each.standard_error:.2g}",
-            "yes" if each.biased else "no",
+            {True: "yes", False: "no", None: "too few draws"}[each.biased],
             f"{each.variance:.3g}",
             f"{each.calls:.4g}",
             f"{1000 * each.seconds:.3g}",
@@ -38,7 +38,7 @@ def plot_diagnosis(diagnoses: Sequence[Any]) -> Figure:
     if not diagnoses:
         raise ValueError("diagnoses is empty.")
     places = np.arange(len(diagnoses))
-    colours = [pen(int(each.biased))["color"] for each in diagnoses]
+    colours = [pen(int(bool(each.biased)))["color"] for each in diagnoses]
     panels = {
         "Relative bias\n(orange: real; tick: noise alone)": [each.bias for each in diagnoses],
         "Relative variance": [each.variance for each in diagnoses],

@@ -64,7 +64,7 @@ class BitVectorVAE(LatentTask):
     evaluated: int | None = 1024
     """How many of the first validation and test images are used; None for all."""
     scored: int | None = 128
-    """How many of the first test images give bits_per_dim; None for all."""
+    """How many of the first test images give bits_per_dim; None for all that are evaluated."""
     samples: int = 1024
     """Importance samples for each of those."""
     examples: int = 12_000
@@ -145,7 +145,7 @@ class BitVectorVAE(LatentTask):
         return {"bits_per_dim": _per_dim(-likelihood, images)}
 
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
-        return reconstructions(model, splits["val"])
+        return reconstructions(model, splits["val"], budget=self.budget)
 
 
 def _per_dim(nats: Array, images: Array) -> Array:

@@ -31,13 +31,15 @@ def flat_images(
     return train, test
 
 
-def reconstructions(model: Any, split: Split) -> dict[str, NDArray[np.uint8]]:
+def reconstructions(model: Any, split: Split, **options: Any) -> dict[str, NDArray[np.uint8]]:
     """A row of the split's first images, over a row of what `model.reconstruct` makes of them."""
     images = split[np.arange(min(_SHOWN, len(split)))]["image"]
     count, side = len(images), math.isqrt(images.shape[1])
     if side**2 != images.shape[1]:
         return {}
-    made = nnx.jit(lambda model, x: model.reconstruct(x))(model, np.float32(images / 255))
+    made = nnx.jit(lambda model, x: model.reconstruct(x, **options))(
+        model, np.float32(images / 255)
+    )
     rows = np.stack([images, np.round(255 * np.asarray(made)).astype(np.uint8)])
     grid = rows.reshape(2, count, side, side).swapaxes(1, 2).reshape(2 * side, count * side)
     return {"Validation images over their reconstructions": grid}

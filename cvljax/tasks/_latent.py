@@ -32,6 +32,7 @@ class LatentTask(Task):
     """A task whose method is any estimator of `cvljax.latent`."""
 
     methods: ClassVar[tuple[str, ...]] = recommending("sparsemax")
+    _remedy: ClassVar[str] = "a lower --learning-rate"
 
     k: int = 10
     """k-sparsemax: the most outcomes that are summed."""
@@ -59,7 +60,7 @@ class LatentTask(Task):
         """The method, with those of the settings that it has."""
         kind = latent.METHODS[self.method]
         settings = {"k": self.k, "summed": self.summed, "decay": self.temperature_decay}
-        settings["learning_rate"] = self.learning_rate
+        settings |= {"learning_rate": self.learning_rate, "skip_zeros": False}
         return kind(
             **{f.name: settings[f.name] for f in dataclasses.fields(kind) if f.name in settings}
         )
@@ -107,12 +108,14 @@ class LatentTask(Task):
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
         """Warn if nearly every support is a single outcome within the first quarter of the run."""
+        if getattr(self.estimator, "k", None) == 1:
+            return []
         for row in rows:
             early = row["split"] == "train" and row["step"] <= self.steps / 4
             if early and (share := row.get("one_outcome") or 0) >= 99:
                 return [
                     f"The support collapsed early: by step {row['step']} of {self.steps}, "
                     f"{share:.1f}% of the examples had a single outcome. The sum then gives the "
-                    "encoder no gradient. A lower learning rate or more entropy delays this."
+                    f"encoder no gradient. Try {self._remedy}."
                 ]
         return []

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -178,6 +178,10 @@ class SemisupVAE(LatentTask):
 
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
         return reconstructions(model, splits["val"])
+
+    def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
+        """A single digit is the aim here, and the labels keep the classifier learning."""
+        return () if self.classification_weight else super().review(rows)
 
     def _draw(self, images: Array, keys: Array, stream: int) -> tuple[Array, Array]:
         """Freshly binarised pixels, and the noise of the style."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ from cvljax.data._cifar import find_cifar, read_cifar
 from cvljax.data._files import File, find_files
 from cvljax.data._games import draw_games, generate_concepts, hold_out
 from cvljax.data._images import Encoder, Pixels, is_image, read_images
-from cvljax.data._labelled import Labelled, parts_below, split_named
+from cvljax.data._labelled import Labelled, parts_below, split_in, split_named
 from cvljax.data._npy import find_npy, read_npy
 from cvljax.data._vgg_features import find_vgg_features, read_vgg_features
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
@@ -66,6 +66,8 @@ class SignalData(Task):
         place = path or "The generated set"
         if "train" not in sets and info is None:
             raise InputError(f"{place} has no training images, only {' and '.join(sets)} ones.")
+        if "train" in sets and len(set(sets["train"].labels)) == len(sets["train"].labels):
+            raise InputError(f"{place}: every training image has a label of its own.")
         for name in ("test", "val") if "train" in sets else ():
             if name not in sets:
                 sets["train"], sets[name] = hold_out(sets["train"], self.held_out)
@@ -84,7 +86,7 @@ class SignalData(Task):
                 unit = Labelled(_unit_length(features, info["mean"]), labels)
                 splits[name] = draw_games(unit, count, self.game_size, seed)
                 sizes.append(f"{name} games from {len(labels):,} images of {concepts:,} concepts")
-        return Data(splits, info, fingerprint, [f"Drawing {'; '.join(sizes)}."])
+        return Data(splits, info, fingerprint, [f"Drawing {'; '.join(sizes)}.", *_repeats(sets)])
 
     def _check(self, what: str, width: int, concepts: int, info: dict[str, Any]) -> None:
         if width != info["features"]:
@@ -136,10 +138,16 @@ class SignalData(Task):
 
 def _in_class_folders(files: Sequence[File], root: Path) -> dict[tuple[str, str, str], File]:
     copies: dict[tuple[str, str, str], list[File]] = {}
+    divided = any(map(split_in, {name for f in files for name in parts_below(f, root)[:-2]}))
     for file in files:
         *folders, name = parts_below(file, root)
         if not folders:
             raise InputError(f"{file} is in no folder. Put each concept's images in their own.")
+        if divided and split_in(folders[-1]) and not any(map(split_in, folders[:-1])):
+            raise InputError(
+                f"{file} is in a split's folder, but in no concept's. Put each concept's images in "
+                "their own folder, or move unlabelled ones away."
+            )
         key = split_named(folders[:-1]), folders[-1].lower(), name
         copies.setdefault(key, []).append(file)
     images: dict[tuple[str, str, str], File] = {}
@@ -148,6 +156,13 @@ def _in_class_folders(files: Sequence[File], root: Path) -> dict[tuple[str, str,
         distinct = found if len(found) == 1 else {file.digest(): file for file in found}.values()
         images |= {(split, concept, f"{name}/{i}"): file for i, file in enumerate(distinct)}
     return images
+
+
+def _repeats(sets: Sets) -> Iterator[str]:
+    seen = {hash(row.tobytes()) for row in sets["train"].features} if "train" in sets else set()
+    for name in sorted(set(sets) - {"train"}):
+        if count := sum(hash(row.tobytes()) in seen for row in sets[name].features):
+            yield f"{count:,} of the {name} images are copies of training images, so not unseen."
 
 
 def _digest(sets: Sets) -> str:

@@ -25,6 +25,7 @@ class SignalGame(SignalData, LatentTask):
     name: ClassVar[str] = "signal-game"
     select: ClassVar[str] = "accuracy"
     maximize: ClassVar[bool] = True
+    _remedy: ClassVar[str] = "a higher --entropy-weight or a lower --learning-rate"
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {
             "steps": 60,

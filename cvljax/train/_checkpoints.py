@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 
+from cvljax._arrays import is_key
 from cvljax._errors import InputError
 from cvljax.train._steps import TrainState, Weights
 
@@ -38,10 +38,6 @@ class Position:
         return self.step if self.last_is_best else self.best_step
 
 
-def _is_key(x: Any) -> bool:
-    return bool(jnp.issubdtype(x.dtype, jax.dtypes.prng_key))
-
-
 def _name(path: tuple[Any, ...]) -> str:
     # Flax's name for a variable's content differs between versions, so it is left out.
     if getattr(path[-1], "name", None) in ("value", "raw_value"):
@@ -52,7 +48,7 @@ def _name(path: tuple[Any, ...]) -> str:
 def _to_arrays(tree: Any) -> dict[str, Any]:
     """Copies on the host, which depend on no device layout and outlive a donated state."""
     return {
-        _name(path): np.array(jax.random.key_data(x) if _is_key(x) else x)
+        _name(path): np.array(jax.random.key_data(x) if is_key(x) else x)
         for path, x in jax.tree_util.tree_leaves_with_path(tree)
     }
 
@@ -60,7 +56,7 @@ def _to_arrays(tree: Any) -> dict[str, Any]:
 def _from_arrays(arrays: dict[str, Any], like: Any) -> Any:
     def restore(path: tuple[Any, ...], old: Any) -> Any:
         new = arrays[_name(path)]
-        if _is_key(old):
+        if is_key(old):
             new = jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
         if new.shape != old.shape:
             raise ValueError(f"{_name(path)} has shape {new.shape}, but the model's is {old.shape}")

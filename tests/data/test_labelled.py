@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from cvljax.data._games import draw_games, hold_out
-from cvljax.data._labelled import Labelled
+from cvljax.data._labelled import Labelled, split_named
 from cvljax.tasks import SignalGame
 from cvljax.train import InputError
 from tests.helpers import close, normal
@@ -56,6 +56,16 @@ def write_text_labels(folder):
         (folder / split.title() / "Labels.csv.gz").write_bytes(gzip.compress(text.encode()))
 
 
+def write_tables(folder):
+    """As pandas writes them, beside an array that is not the labels."""
+    folder.mkdir()
+    for split in FEATURES:
+        np.save(folder / f"{split}Features.npy", FEATURES[split])
+        np.save(folder / f"{split}set_fold.npy", np.arange(len(LABELS[split])) % 5)
+        rows = "".join(f"{row};{label};\n" for row, label in enumerate(LABELS[split]))
+        (folder / f"{split}_labels.csv").write_text(f";label;\n{rows}")
+
+
 def write_npz(folder):
     folder.mkdir()
     arrays = {f"x_{s}": x for s, x in FEATURES.items()}
@@ -66,6 +76,7 @@ def write_npz(folder):
     "write",
     [
         write_text_labels,
+        write_tables,
         write_npz,
         lambda folder: write_published(folder, python_2_pickle),
         *(
@@ -117,6 +128,8 @@ def test_a_pickle_is_never_run(tmp_path):
         ("X_test.npy", normal(0, 8, 5, 2), r"shape \(images, width\)"),
         ("more_test.npy", normal(2, 8, 5), "Different files could be the test features"),
         ("X_val.npy", normal(2, 8, 5), "X_val.npy has no labels"),
+        ("y_test.npy", np.eye(8), "one-hot"),
+        ("y_train.npy", np.arange(20), "a label of its own"),
         ("X_test.npy", b"\x93NUMPY\x01", "cut short"),
     ],
 )
@@ -125,6 +138,34 @@ def test_bad_features_are_named(tmp_path, name, content, message):
     path.write_bytes(content) if isinstance(content, bytes) else np.save(path, content)
     with pytest.raises(InputError, match=message):
         TASK.load(tmp_path, None)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("0,a\n1,b\n2,a\n", "line 1: there are several columns"),
+        ("id,label\n0,a\n1,\n2,a\n", "line 3: the label is missing"),
+        ("animal\na\n\na\n", "line 1 may be a header"),
+        ("0\n1\n0\n1\n", "4 labels. If its first line is a header"),
+    ],
+)
+def test_labels_are_never_guessed(tmp_path, text, message):
+    np.save(tmp_path / "features.npy", normal(0, 3, 2))
+    (tmp_path / "labels.txt").write_text(text)
+    with pytest.raises(InputError, match=message):
+        TASK.load(tmp_path, None)
+
+
+def test_no_test_image_slips_into_training(tmp_path):
+    names = {"TestImages": "test", "testset": "test", "X_train_val": "train", "latest": "train"}
+    assert {name: split_named([name]) for name in names} == names
+    np.save(write_npy(tmp_path / "arrays") / "X_test.npy", FEATURES["train"][:8])
+    assert "of the test images are copies" in TASK.load(tmp_path / "arrays", None).notes[-1]
+    for name in ("train/cat/1.png", "test/2.png"):
+        (path := tmp_path / "images" / name).parent.mkdir(parents=True)
+        path.touch()
+    with pytest.raises(InputError, match=r"2\.png is in a split's folder, but in no concept's"):
+        TASK.load(tmp_path / "images", None)
 
 
 def test_cifar_and_class_folders_give_the_same_features(tmp_path, monkeypatch):

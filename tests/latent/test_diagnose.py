@@ -23,7 +23,7 @@ def test_bias_and_variance_are_those_worked_out_by_hand(capsys):
         "gumbel": "gumbel",
         "top 2": latent.KSparsemax(k=2),
     }
-    found = latent.diagnose(*MODEL, methods, key=jax.random.key(0), samples=1500, warm_up=50)
+    found = latent.diagnose(*MODEL, methods, key=jax.random.key(0), samples=1000, warm_up=50)
     plain, centred, gumbel, top = found
     probs = softmax(SCORES)
     each = LOSSES[:, None] * (np.eye(3) - probs)
@@ -47,6 +47,13 @@ def test_bias_and_variance_are_those_worked_out_by_hand(capsys):
     bias, variance, _ = report.plot_diagnosis(found).axes
     assert [label.get_text() for label in bias.get_yticklabels()] == list(methods)
     close([bar.get_width() for bar in variance.patches], [each.variance for each in found])
+
+
+def test_a_sharp_distribution_and_half_precision_get_no_false_verdict():
+    sharp = jax.numpy.array([10, 0, 0.3], "bfloat16")
+    options = {"key": jax.random.key(0), "samples": 20}
+    found = latent.diagnose(*MODEL[:2], sharp, MODEL[3], ["sfe-plus", "dense"], **options)
+    assert [each.biased for each in found] == [None, False]
 
 
 def test_too_many_bits_are_refused():

@@ -97,7 +97,7 @@ def test_evaluation_is_discrete_and_has_no_gradient(method):
     ("method", "structure"),
     [
         ("dense", Categorical()),
-        ("dense", BitVector(2)),
+        (latent.Dense(skip_zeros=False), BitVector(2)),
         (latent.Dense(chunk_size=3), BitVector()),
         ("sparsemax", Categorical()),
         ("sparsemax", BitVector()),
@@ -234,6 +234,61 @@ def test_four_devices_give_the_same_gradients_and_state(method):
     close(jax.jit(mapped)(*args), jax.jit(step)(*args), atol=1e-5)
 
 
+@pytest.mark.parametrize("method", ["dense", "sfe-plus"])
+def test_an_outcome_of_no_probability_reaches_no_gradient(method):
+    """Three devices hold only padding, and must borrow the mask and the keys too."""
+    scores, where = np.tile(np.float32([0, 0, -1e9]), (32, 1)), np.arange(32) < 2
+
+    def gradient(w, scores, where, keys):
+        def total(w):
+            def fn(key, z):
+                return jax.random.normal(key) - jnp.log(w * (1 - z[2]))
+
+            options = {"key": KEY, "where": where, "axis_name": "d"}
+            return jax.lax.psum(
+                latent.estimate(fn, scores, keys, method, **options)[0].loss.sum(), "d"
+            )
+
+        return jax.grad(total)(w)
+
+    mapped = on_four_devices(gradient, (SHARED, SPLIT, SPLIT, SPLIT), SHARED)
+    close(jax.jit(mapped)(2.0, scores * where[:, None], where, jax.random.split(KEY, 32)), -1)
+
+
+def test_second_derivatives_are_unbiased_too():
+    def loss(t, method, count):
+        scores = jnp.tile(t * SCORES, (count, 1))
+        found, _ = latent.estimate(
+            lambda x, z: decode(t * WEIGHTS, z), scores, None, method, key=KEY
+        )
+        return found.loss
+
+    def curvature(method, count):
+        return jax.jit(jax.jacfwd(jax.jacfwd(lambda t: loss(t, method, count))))(1.0)
+
+    assert standard_errors(curvature("sfe-plus", 20_000), curvature("dense", 1)[0]) < 4
+
+
+def test_a_temperature_can_be_learned_and_counts_fit_half_precision():
+    def loss(temperature):
+        method, scores = latent.Gumbel(temperature, decay=0), np.float16([[1, -np.inf, 0]])
+        options = {"key": KEY, "state": latent.init_state(method, KEY, 3), "has_aux": True}
+        found, _ = latent.estimate(lambda x, z: (z.max(), 70_000), scores, None, method, **options)
+        return found.loss[0], found.aux[0]
+
+    slope, count = jax.jit(jax.grad(loss, has_aux=True))(1.0)
+    assert slope < 0
+    assert count == 70_000
+
+
+@pytest.mark.parametrize("method", [SMALL["sfe"], SMALL["nvil"]], ids=["sfe", "nvil"])
+def test_a_batch_of_padding_leaves_a_baseline_as_it_is(method):
+    _, state, _ = run_steps(method, normal(0, 2, 1, 2))
+    options = {"key": KEY, "state": state, "where": np.array([False])}
+    run = jax.jit(lambda x: latent.estimate(lambda x, z: x[0], x, x, method, **options)[1])
+    close(run(np.ones((1, 2))), state, atol=0, rtol=0)
+
+
 def run_steps(method, inputs, fn=lambda x, z: x[0]):
     def step(state, x):
         options = {"key": KEY, "state": state, "features": x}
@@ -292,6 +347,8 @@ def test_the_likelihood_estimate_is_unbiased(method, structure):
 def test_label_losses():
     close(latent.label_loss(SCORES, 1, "nvil"), logsumexp(SCORES) - SCORES[1])
     close(latent.label_loss(np.float32([3, 0, 0]), 1, "sparsemap"), 3)
+    with pytest.raises(ValueError, match="one class per row"):
+        latent.label_loss(SCORES, np.array([1, 0, 0, 1]))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import base64
+import functools
 import io
 import itertools
 import json
@@ -14,6 +15,7 @@ from scipy.special import entr, log_softmax, logsumexp, softmax
 import cvljax
 from cvljax import latent, train
 from cvljax.cli import _applicable, main
+from cvljax.nn import BitVAE
 from cvljax.tasks import BitVectorVAE, SemisupVAE, SignalGame
 from cvljax.train._batches import load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
@@ -133,6 +135,18 @@ def test_the_players_learn_and_a_collapse_is_reported(tmp_path, capsys):
     rows = [{"split": "train", "step": step, "one_outcome": 99.5} for step in (100, 101)]
     assert "collapsed early: by step 100 of 400" in task.review(rows)[0]
     assert not task.review(rows[1:])
+    assert not SignalGame(method="k-sparsemax", k=1).review(rows)
+    assert not SemisupVAE().review(rows)
+
+
+def test_reconstructions_keep_to_the_budget():
+    @functools.partial(jax.jit, static_argnums=1)
+    def picture(scores, budget):
+        model = BitVAE(4, 3, hidden=8, rngs=nnx.Rngs(0))
+        model.encoder = lambda x: scores
+        return model.reconstruct(np.zeros(4, np.float32), budget)
+
+    close(picture(np.float32([1, 3, 2]), 1), picture(np.float32([-1, 3, -2]), None))
 
 
 def test_the_published_sender_has_the_published_shape():
