@@ -5,7 +5,7 @@ import tyro
 from cvljax.tasks import SemisupVAE
 from experiments._table import Options, Row, rates, run_table
 
-SHORT = {"steps": 4000, "warm_steps": 1000, "eval_every": 1000}
+SHORT = {"steps": 3000, "warm_steps": 1000, "eval_every": 1000}
 
 
 def main(options: Options) -> None:
