@@ -14,9 +14,11 @@ RESULTS = Path(__file__).parent / "results"
 
 def machine() -> dict[str, Any]:
     info = Path("/proc/cpuinfo")
-    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    text = info.read_text() if info.exists() else ""
+    model, clock = (re.search(rf"{key}\s*: (.*)", text) for key in ("model name", "cpu MHz"))
     return {
         "processor": model[1] if model else platform.processor(),
+        "megahertz": clock and round(float(clock[1])),
         "cores": len(os.sched_getaffinity(0))
         if hasattr(os, "sched_getaffinity")
         else os.cpu_count(),

@@ -29,7 +29,7 @@ def main() -> None:
         games,
         key=jax.random.key(0),
         features=seen,
-        samples=5000,
+        samples=1000,
     )
     report.print_diagnosis(found)
     figure = RESULTS.parent.parent / "docs" / "diagnosis.svg"

@@ -17,7 +17,13 @@ def uses_everything(scores):
     labels, mixture = np.zeros(2, int), cvljax.k_sparsemax(scores, 3)
     square = scores[:, :2]
     loss = cf.make_loss(lambda s, batch: {"x": s}, lambda s, inputs, batch: inputs["x"].sum(-1))
+    nvil, key = cvljax.latent.NVIL((2,)), jax.random.key(0)
+    options = {"key": key, "state": cvljax.latent.init_state(nvil, key, scores.shape[1])}
     results = [
+        *(
+            cvljax.latent.estimate(lambda x, z: z[0], scores, None, method, **options)[0].loss
+            for method in (nvil, "dense", "sfe-plus")
+        ),
         cvljax.sparsemax(scores),
         cvljax.entmax(scores, 1 + scores[0, 0]),
         cvljax.sparsemax_loss(scores, labels),
