@@ -70,4 +70,5 @@ def evaluate(
         "steps": position.step,
         "selected_step": position.selected_step,
         "metrics": stepper.report(weights, loaded, config["seed"]),
+        "warnings": list(task.review(folder.rows(position.rows))),
     }
