@@ -75,7 +75,7 @@ def borrow_if_absent(tree: Any, present: Array, axis_name: Hashable) -> Any:
     """`tree` on devices where `present` holds, and such a device's copy on the others."""
     donor = jnp.argmax(lax.all_gather(present, axis_name))
 
-    def borrow(x: Array) -> Array:
+    def borrow(x: Array) -> Any:
         if is_key(x):  # JAX 0.10 cannot gather a single typed key.
             data = borrow(jax.random.key_data(x))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))

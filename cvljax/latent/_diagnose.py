@@ -120,7 +120,9 @@ def diagnose(
     operands, (start, warming, drawing) = (params, inputs, features), jax.random.split(key, 3)
     exact = functools.cache(lambda reference: gradient(reference, operands, (), key)[0])
     scores = encode(params, inputs)
-    coarsest = max(float(jnp.finfo(x.dtype).eps) for x in [scores, *jax.tree.leaves(params)])
+    coarsest = max(
+        float(jnp.spacing(jnp.ones((), x.dtype))) for x in [scores, *jax.tree.leaves(params)]
+    )
     tolerance = max(4 * coarsest, 1e-4)
     enough = samples * _unlikely_draws(scores, structure) >= _ENOUGH
     found = []
