@@ -85,7 +85,7 @@ def diagnose(
         methods: Names or estimators, or a dictionary of them by label; by default all that apply.
         structure: Classes, or at most 16 bits, since the exact gradient lists every outcome.
         key: Fixes all draws.
-        features: What a learned baseline sees; the scores by default.
+        features: What a learned baseline sees; by default the probabilities.
         samples: The gradients drawn per method.
         warm_up: Steps that train each method's state, such as its baseline, with `params` fixed.
     """

@@ -22,7 +22,7 @@ def init_state(method: str | Estimator, key: Array, features: int) -> Any:
     Args:
         method: The one that `estimate` will get.
         key: Draws the weights of a learned baseline.
-        features: The width of `estimate`'s `features`, which are the scores by default.
+        features: The width of `estimate`'s `features`, or of the scores if it gets none.
     """
     check_count(features, "features")
     return resolve(method)._init(key, features)
@@ -61,7 +61,7 @@ def estimate(
         key: For methods that sample: a new key each step, or one key per example. With the
             latter, an example's draw does not depend on its batch or its device.
         state: From `init_state`, and then from the previous call.
-        features: What a learned baseline sees of each example; the scores by default.
+        features: What a learned baseline sees of each example; by default the probabilities.
         where: False for the examples that are padding. They give zeros, and leave no trace.
             `fn` gets a real example in their place, so the devices together must have one.
         axis_name: The device axis under `pmap` or `shard_map`. It keeps the state equal on all

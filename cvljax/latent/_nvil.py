@@ -93,10 +93,16 @@ class NVIL(Sampler):
 
 
 def _features(problem: Problem, width: int) -> Array:
-    given = problem.scores if problem.features is None else as_float(problem.features, "features")
+    if problem.features is None:
+        # Not the scores themselves: a mask of -1e9 would swamp the baseline.
+        given = problem.structure.marginals(problem.scores)
+    else:
+        given = as_float(problem.features, "features")
     expected = (len(problem.scores), width)
     if given.shape != expected:
-        name = "scores (the default features)" if problem.features is None else "features"
+        name = (
+            "scores, which gives the default features," if problem.features is None else "features"
+        )
         raise ValueError(
             f"{name} has shape {given.shape}, but the batch and the width given to init_state "
             f"make {expected}."

@@ -148,7 +148,7 @@ def test_the_rest_of_the_bits_is_drawn_in_proportion(summed):
     [
         pytest.param(*case, marks=() if case[1:] == cheap else pytest.mark.wide, id=str(case))
         for index, name in enumerate(SMALL)
-        for cheap in [((Categorical(), "float16"), (BitVector(), "bfloat16"))[index % 2]]
+        for cheap in [((BitVector(), "bfloat16"), (Categorical(), "float16"))[index % 2]]
         for case in itertools.product(
             [name], [Categorical(), BitVector()], ["float16", "bfloat16", "float32"]
         )
