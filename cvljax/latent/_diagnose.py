@@ -91,7 +91,9 @@ def diagnose(
     """
     check_count(samples, "samples", minimum=4)
     check_count(warm_up, "warm_up", minimum=0)
-    shape = jax.eval_shape(encode, params, inputs).shape
+    params, inputs, features = jax.tree.map(jnp.asarray, (params, inputs, features))
+    scores = encode(params, inputs)
+    shape = scores.shape
     if len(shape) != 2:
         raise ValueError(f"encode must return scores of shape (batch, width), not {shape}.")
     if isinstance(structure, BitVector) and shape[1] > MAX_ENUMERATED_BITS:
@@ -102,7 +104,6 @@ def diagnose(
     chosen = _labelled(applicable(structure, shape[1]) if methods is None else methods)
     for estimator in chosen.values():
         check_pairing(estimator, structure, shape[1])
-    params, inputs, features = jax.tree.map(jnp.asarray, (params, inputs, features))
     width = shape[1] if features is None else features.shape[-1]
 
     @functools.partial(jax.jit, static_argnums=0)
@@ -119,7 +120,6 @@ def diagnose(
 
     operands, (start, warming, drawing) = (params, inputs, features), jax.random.split(key, 3)
     exact = functools.cache(lambda reference: gradient(reference, operands, (), key)[0])
-    scores = encode(params, inputs)
     coarsest = max(
         float(jnp.spacing(jnp.ones((), x.dtype))) for x in [scores, *jax.tree.leaves(params)]
     )

@@ -31,6 +31,10 @@ class Split(NamedTuple):
     """The log-probability of all the others together."""
 
 
+def _split(best: Array, used: Array, other: Array, log_rest: Array) -> Split:
+    return Split(best, used, jnp.where(log_rest[:, None] > -jnp.inf, other, best[:, 0]), log_rest)
+
+
 def _noise(draw: Callable[..., Array], keys: Array, like: Array) -> Array:
     return jax.vmap(functools.partial(draw, shape=like.shape[1:], dtype=like.dtype))(keys)
 
@@ -74,9 +78,7 @@ class Classes(NamedTuple):
         rest = jnp.where(jnp.any(best > 0, axis=1), -jnp.inf, log_p)
         log_rest = jax.nn.logsumexp(rest, -1)
         other = self.harden(Classes(rest).perturb(keys))
-        return Split(
-            best, used, jnp.where(log_rest[:, None] > -jnp.inf, other, best[:, 0]), log_rest
-        )
+        return _split(best, used, other, log_rest)
 
 
 class Bits(NamedTuple):
@@ -137,9 +139,7 @@ class Bits(NamedTuple):
         prefix = jnp.take_along_axis(best, slot[..., None], axis=1)[:, 0]
         free = self.harden(self.perturb(second))
         other = jnp.select([place < flip, place == flip], [prefix, 1 - prefix], free)
-        return Split(
-            best, used, jnp.where(log_rest[:, None] > -jnp.inf, other, best[:, 0]), log_rest
-        )
+        return _split(best, used, other, log_rest)
 
 
 Family = Classes | Bits

@@ -68,10 +68,9 @@ def log_likelihood(
 
 
 def _summed(problem: Problem, support: Mixture) -> Array:
-    def call(x: Any, outcome: Array) -> Array:
-        return problem.call(x, problem.structure.to_indicators(outcome, problem.scores))[0]
-
-    terms = map_support(call, support, problem.inputs, chunk_size=max(len(problem.scores), 16))
+    terms, _ = map_support(
+        problem.call_outcome, support, problem.inputs, chunk_size=problem.chunk_size
+    )
     return jax.nn.logsumexp(jnp.where(support.probs != 0, terms, -jnp.inf), axis=-1)
 
 

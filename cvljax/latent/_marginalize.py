@@ -46,13 +46,8 @@ class Marginalizer(Estimator):
 
     def _evaluate(self, problem: Problem) -> Estimate:
         mixture = self._support(problem)
-
-        def call(x: Any, outcome: Array) -> tuple[Array, Any]:
-            return problem.call(x, problem.structure.to_indicators(outcome, problem.scores))
-
-        # Supports tend to one outcome, where a larger chunk would be mostly filler.
-        chunk = self.chunk_size or max(len(problem.scores), 16)
-        loss, aux = expectation(call, mixture, problem.inputs, chunk_size=chunk)
+        chunk = self.chunk_size or problem.chunk_size
+        loss, aux = expectation(problem.call_outcome, mixture, problem.inputs, chunk_size=chunk)
         aux = jax.lax.stop_gradient(aux)
         return Estimate(loss, aux, entropy(mixture), mixture.support_size, mixture.exact)
 

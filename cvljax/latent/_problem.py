@@ -41,6 +41,11 @@ class Problem:
         """The rows whose scores hold NaN or +inf."""
         return jnp.isnan(self.scores[:, 0])
 
+    @property
+    def chunk_size(self) -> int:
+        # Supports tend to one outcome, where a larger chunk would be mostly filler.
+        return max(len(self.scores), 16)
+
     def call(self, x: Any, z: Array) -> tuple[Array, Any]:
         """One decoder call, in working precision. The auxiliary values carry no gradient."""
         loss, aux = self.fn(x, z.astype(self.dtype))
@@ -50,6 +55,10 @@ class Problem:
                 f"with has_aux=True, not a value of shape {jax.tree.map(jnp.shape, loss)}."
             )
         return jax.tree.map(lambda v: widen(jnp.asarray(v)), (loss, lax.stop_gradient(aux)))  # type: ignore[no-any-return]
+
+    def call_outcome(self, x: Any, outcome: Array) -> tuple[Array, Any]:
+        """`call` on an outcome as a `Mixture` holds it."""
+        return self.call(x, self.structure.to_indicators(outcome, self.scores))
 
     def call_each(self, z: Array) -> tuple[Array, Any]:
         """`call` on outcomes `(batch, draws, width)`, or on `(draws, width)` for all examples."""

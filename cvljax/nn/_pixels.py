@@ -4,6 +4,9 @@ An image has pixels x levels logits, which is far more than any other activation
 is small, so it is taken in the same pass and the logits are never kept.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -26,19 +29,21 @@ def _normaliser_alone(x: Array, table: Array) -> Array:
     return _normaliser_and_gradients(x, table)[0]
 
 
+def _by_image(fn: Callable[[Array, Array], Any]) -> Callable[[Array, Array], Any]:
+    # On a CPU one image at a time stays in the cache, which is several times faster.
+    return sequential_vmap(fn) if _loops.on_cpu() else fn
+
+
 @jax.custom_jvp
 def _log_normaliser(x: Array, table: Array) -> Array:
     """The sum over the pixels of logsumexp(x @ table)."""
-    # On a CPU one image at a time stays in the cache, which is several times faster.
-    one = sequential_vmap(_normaliser_alone) if _loops.on_cpu() else _normaliser_alone
-    value: Array = one(x, table)
+    value: Array = _by_image(_normaliser_alone)(x, table)
     return value
 
 
 @_log_normaliser.defjvp
 def _jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    one = _normaliser_and_gradients
-    value, d_x, d_table = (sequential_vmap(one) if _loops.on_cpu() else one)(*primals)
+    value, d_x, d_table = _by_image(_normaliser_and_gradients)(*primals)
     return value, jnp.sum(d_x * tangents[0]) + jnp.sum(d_table * tangents[1])
 
 
