@@ -11,6 +11,11 @@ jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_disable_most_optimizations", True)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("four_devices") and jax.device_count() < 4:
+        pytest.skip("the trainer uses the default platform, which has fewer than four devices")
+
+
 @pytest.fixture(autouse=True, scope="session")
 def _private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -10,6 +10,8 @@ from cvljax.latent import entropy, expectation, log_expectation, map_support
 from cvljax.simplex import entmax, entmax_loss, sparsemax, sparsemax_loss
 from cvljax.solvers import k_sparsemax, sparsemap, sparsemap_loss
 
+__version__ = "0.1.0"
+
 __all__ = [
     "Mixture",
     "Status",

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import importlib
-import importlib.metadata
 import inspect
 import json
 import os
@@ -15,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from cvljax import _flags
+from cvljax import __version__, _flags
 from cvljax._errors import InputError
 from cvljax._run_folder import RunFolder
 from cvljax._terminal import say
@@ -55,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "cvljax", description="Sparse marginalization and counterfactual learning in JAX."
     )
-    parser.add_argument("--version", action="version", version=importlib.metadata.version("cvljax"))
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     for name, purpose in {
         "train": "train one method, or resume it",

@@ -1,6 +1,7 @@
 """A published table: every method gets the same tuning, and then the same seeds."""
 
 import dataclasses
+import functools
 import json
 import statistics
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,9 @@ from typing import Any, NamedTuple
 from cvljax import report, train
 from cvljax._run_folder import RunFolder
 from cvljax.report._summary import seconds_per_step
+from experiments._pool import each_result
 from experiments._results import RESULTS, machine
+from experiments._timing import time_step
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -24,6 +27,8 @@ class Options:
     """The rows to run; all by default. The others stay in the JSON file as they are."""
     out: Path = Path("runs")
     """Where the run folders go. Finished runs are skipped."""
+    workers: int = 1
+    """How many rows train at once. Above one, steps are timed afterwards, one row at a time."""
 
 
 class Row(NamedTuple):
@@ -42,15 +47,26 @@ def run_table(name: str, rows: Mapping[str, Row], options: Options) -> None:
         raise SystemExit(f"There is no row {unknown.pop()}. Choose from {', '.join(rows)}.")
     name = f"{name}-{options.preset}"
     path = RESULTS / f"{name}.json"
-    for label in options.rows or rows:
-        task, tried = rows[label]
-        tried = rates(task.learning_rate) if options.preset == "paper" else tried
-        row = _run_row(task, tried, options.out / name / label, options)
-        # Read only now, so that processes on different rows can share the file.
+
+    def record(label: str, row: dict[str, Any]) -> None:
+        # Read only now, so that commands on different rows can share the file.
         table = json.loads(path.read_text()) if path.exists() else {}
         table[label] = row
         path.write_text(json.dumps({k: table[k] for k in rows if k in table}, indent=1) + "\n")
         print(f"Wrote {label} to {path}")
+
+    jobs, done = {}, {}
+    for label in options.rows or rows:
+        task, tried = rows[label]
+        tried = rates(task.learning_rate) if options.preset == "paper" else tried
+        jobs[label] = functools.partial(_run_row, task, tried, options.out / name / label, options)
+    for label, row in each_result(jobs, options.workers):
+        done[label] = row if options.workers == 1 else {**row, "seconds_per_step": None}
+        record(label, done[label])
+    for label, row in done.items() if options.workers > 1 else ():
+        task = rows[label].task
+        run = options.out / name / label / row["chosen"] / f"{task.method}-seed0"
+        record(label, {**row, "seconds_per_step": time_step(type(task), run)})
 
 
 def _run_row(
@@ -77,6 +93,7 @@ def _run_row(
     logs = [run.rows() for run in runs]
     settings = runs[0].config()["settings"]
     return {
+        "chosen": best,
         "machine": machine(),
         "settings": {name: value for name, value in settings.items() if name != "weights"},
         f"tuning, by val {task.select}": {name: tuning.get(name) for name in named},

@@ -3,9 +3,17 @@
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import jax
+
+from cvljax import train
+from cvljax._run_folder import RunFolder
+from cvljax.train._batches import load, training_batches
+from cvljax.train._checkpoints import Checkpoints
+from cvljax.train._config import stored_task
+from cvljax.train._steps import Stepper, make_mesh
 
 
 def race(
@@ -23,6 +31,26 @@ def race(
             count += 1
         times[name].append(1000 * elapsed / count)
     return {name: pick(each) for name, each in times.items()}
+
+
+def time_step(kind: type[train.Task], run: Path, steps: int = 100) -> float:
+    """The mean seconds of further steps from a run's last checkpoint, with their loading."""
+    folder = RunFolder(run)
+    task = stored_task(kind, folder)
+    data = load(task, folder.config()["data"]["path"])
+    stepper = Stepper(task, data.info, make_mesh(1))
+    with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
+        state, _ = checkpoints.restore(stepper.initial_state(0))
+    batches, key = (
+        training_batches(data.splits["train"], task.batch_size, 1, 0),
+        stepper.key(0, "training"),
+    )
+    for count in (5, steps):
+        start = time.perf_counter()
+        for _ in range(count):
+            state, _ = stepper.update(state, key, next(batches))
+        jax.block_until_ready(state)
+    return (time.perf_counter() - start) / steps
 
 
 def check_targets(figures: list[tuple[str, float, str, float]]) -> dict[str, Any]:

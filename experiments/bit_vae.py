@@ -7,8 +7,7 @@ import tyro
 from cvljax.tasks import BitVectorVAE
 from experiments._table import Options, Row, rates, run_table
 
-SHORT = {"steps": 1000, "eval_every": 250}
-SAMPLERS = ("sfe", "sfe-plus", "nvil", "gumbel", "st-gumbel", "sum-and-sample")
+METHODS = [method for method in BitVectorVAE.methods if method not in ("dense", "sparsemax")]
 # Where the published settings for 128 bits differ from the preset, which is for 32.
 WIDE: dict[str, dict[str, Any]] = {
     "k-sparsemax": {"learning_rate": 1e-3},
@@ -27,15 +26,9 @@ def main(options: Options) -> None:
         return Row(task, rates(2e-3, 6e-3))
 
     rows = {}
-    ending, budget = ("-short", SHORT) if options.preset == "cpu" else ("", {})
     for bits in (32, 128):
-        for method in ("k-sparsemax", "gumbel"):
-            rows[f"{bits}-{method}"] = row(method, bits)
-        for method in ("k-sparsemax", "sparsemap", *SAMPLERS):
-            rows[f"{bits}-{method}{ending}"] = row(method, bits, **budget)
-        rows[f"{bits}-sparsemap-budget{ending}"] = row(
-            "sparsemap", bits, budget=bits // 2, **budget
-        )
+        rows[f"{bits}-sparsemap-budget"] = row("sparsemap", bits, budget=bits // 2)
+        rows |= {f"{bits}-{method}": row(method, bits) for method in METHODS}
     run_table("bit-vae", rows, options)
 
 

@@ -1,13 +1,16 @@
 """A run's config.json, and the rule for what may change when the run resumes."""
 
 import dataclasses
-import importlib.metadata
 import json
 import os
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
 
+import flax
+import jax
+
+import cvljax
 from cvljax._errors import InputError
 from cvljax._run_folder import RunFolder
 from cvljax.train._batches import Loaded
@@ -118,7 +121,7 @@ def open_run(run: RunFolder, task: T, seed: int, data: Loaded) -> T:
             "examples": {name: len(split) for name, split in data.splits.items()},
             "notes": data.notes,
         },
-        "versions": {name: importlib.metadata.version(name) for name in ("cvljax", "jax", "flax")},
+        "versions": {module.__name__: module.__version__ for module in (cvljax, jax, flax)},
     }
     run.path.mkdir(parents=True, exist_ok=True)
     run.write("config", config)

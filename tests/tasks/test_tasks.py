@@ -21,6 +21,7 @@ def test_every_preset_makes_every_method(kind):
         assert steps == sorted(set(steps))
 
 
+@pytest.mark.four_devices
 @pytest.mark.parametrize(
     "task",
     [

@@ -100,6 +100,7 @@ def test_a_signal_saves_the_run(unbroken, tmp_path, monkeypatch, number):
     assert log(tmp_path) == log(unbroken[0])
 
 
+@pytest.mark.four_devices
 def test_other_devices_change_nothing_but_rounding(unbroken, tmp_path):
     fit(Toy(steps=5), tmp_path, devices=4)
     result = fit(Toy(), tmp_path, devices=2)
@@ -134,6 +135,7 @@ def test_the_optimisers_state_survives_a_resume(tmp_path):
     close(weights(Square, tmp_path)["w"], 0.41424, atol=1e-5)
 
 
+@pytest.mark.four_devices
 def test_a_batch_that_does_not_divide_among_the_devices(tmp_path):
     class Linear(Square):
         @chex.assert_max_traces(n=2)  # Once to train, once to evaluate.
@@ -254,6 +256,7 @@ class Recurrent(Toy):
         return Output((model(batch["x"][..., None])[:, -1, 0] - batch["y"]) ** 2)
 
 
+@pytest.mark.four_devices
 def test_a_stock_rnn_trains_alike_on_one_device_and_three(tmp_path):
     one, three = (train.fit(Recurrent(), tmp_path / str(n), devices=n) for n in (1, 3))
     close(three["metrics"], one["metrics"])
@@ -288,6 +291,7 @@ class Inspected(Toy):
         return [f"<i>From step {rows[0]['step']}"]
 
 
+@pytest.mark.four_devices
 def test_deciles_final_metrics_pictures_and_warnings(tmp_path, capsys):
     result = fit(Inspected(), tmp_path, devices=4, verbose=True)
     y = Toy().load(None, None).splits["test"]["y"]
