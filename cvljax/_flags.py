@@ -44,6 +44,24 @@ class Compare(Common):
     """The number of seeds per method."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Predict:
+    data: Path | None = None
+    """Where the run's data is now."""
+    out: Path | None = None
+    """A file to write the result to, as JSON."""
+    json: bool = False
+    """Print JSON in place of a table."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Explain:
+    data: Path | None = None
+    """Where the run's data is now."""
+    out: Path = Path("explanation.html")
+    """The page to write."""
+
+
 def parse(
     program: str, description: str, options: Options, settings: Settings, arguments: list[str]
 ) -> tuple[Options, Settings]:

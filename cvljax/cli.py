@@ -4,7 +4,6 @@ import argparse
 import contextlib
 import importlib
 import inspect
-import json
 import os
 import re
 import sys
@@ -34,10 +33,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad input, 1 if training diverged."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        if arguments[:1] in (["train"], ["compare"]) and arguments[1:2] and arguments[1][:1] != "-":
-            _run_task(arguments[0], arguments[1], arguments[2:])
+        if arguments[1:] and arguments[0] in _BY_TASK and not arguments[1].startswith("-"):
+            _BY_TASK[arguments[0]](arguments[0], arguments[1], arguments[2:])
         else:
-            _evaluate(_parser(), arguments)
+            _run_fixed(_parser(), arguments)
     except (InputError, OSError) as error:
         say(f"cvljax: {error}")
         return 2
@@ -71,6 +70,19 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--weights", type=Path, help="where the ResNet's weights are now")
     evaluate.add_argument("--devices", type=int, help="how many devices share each batch")
     evaluate.add_argument("--json", action="store_true", help="print JSON, shaped like result.json")
+    for name, purpose in {
+        "predict": "apply a run's model to new input",
+        "explain": "write a page on why a run's model answers as it does",
+    }.items():
+        epilog = f"`cvljax {name} RUN --help` lists the flags, which follow the run."
+        command = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
+        command.add_argument("run", metavar="RUN", help="a run folder")
+    purpose = "split VQA data so that each type of question has other answers in test"
+    split = commands.add_parser("split", help=purpose, description=purpose)
+    split.add_argument("data", metavar="DATA", type=Path, help="a folder of questions and answers")
+    split.add_argument("--out", type=Path, required=True, help="a new folder for the two sides")
+    split.add_argument("--share", type=float, default=1 / 3, help="the test side's; a third")
+    split.add_argument("--seed", type=int, default=0, help="chooses among the possible splits")
     return parser
 
 
@@ -160,27 +172,47 @@ def _default_folder(task: "Task", options: _flags.Common, ending: str) -> Path:
     return Path("runs") / "-".join([task.name, source, *preset, ending])
 
 
-def _evaluate(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    options = parser.parse_args(arguments)
-    if options.command != "evaluate":
-        parser.error(f"the task must come first: cvljax {options.command} TASK [flags]")
-    _make_devices(options.devices)
-    config = RunFolder(options.run).config()
+def _task_of(run: Path) -> "type[Task]":
+    config = RunFolder(run).config()
 
-    from cvljax import report, train
-    from cvljax.report._summary import summarize_results
     from cvljax.tasks import TASKS
 
     if config["class"].startswith("__main__:"):
         raise InputError(
-            f"The task of {options.run} was defined in a script or notebook. "
-            "Call cvljax.train.evaluate there."
+            f"The task of {run} was defined in a script or notebook. "
+            "Use the functions of cvljax.train there."
         )
     ours = config["class"].startswith("cvljax.") and config["task"] in TASKS
-    kind = _find_task(config["task"] if ours else config["class"])
-    paths = {name: path for name in ("images", "weights") if (path := getattr(options, name))}
-    result = train.evaluate(kind, options.run, data=options.data, devices=options.devices, **paths)
-    if options.json:
-        print(json.dumps(result, indent=2))
-    else:
-        report.print_summary(summarize_results([result]))
+    return _find_task(config["task"] if ours else config["class"])
+
+
+def _query_run(command: str, run: str, arguments: list[str]) -> None:
+    kind = _task_of(Path(run))
+
+    from cvljax import _run_commands
+
+    getattr(_run_commands, command)(kind, Path(run), arguments)
+
+
+def _run_fixed(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
+    """The commands whose flags do not depend on a task."""
+    if arguments[:1] and arguments[0] in _BY_TASK and not {"-h", "--help"} & set(arguments):
+        first = "TASK" if _BY_TASK[arguments[0]] is _run_task else "RUN"
+        parser.error(f"{first} must come first: cvljax {arguments[0]} {first} [flags]")
+    options = parser.parse_args(arguments)
+    if options.command == "split":
+        from cvljax.tasks import split_by_priors
+
+        sizes = split_by_priors(options.data, options.out, share=options.share, seed=options.seed)
+        print(f"Wrote {sizes['train']:,} train and {sizes['test']:,} test questions.")
+        print(f"Plot: {options.out / 'priors.svg'}")
+        return
+    _make_devices(options.devices)
+    kind = _task_of(options.run)
+
+    from cvljax import _run_commands
+
+    _run_commands.evaluate(kind, options)
+
+
+_BY_TASK = {"train": _run_task, "compare": _run_task, "predict": _query_run, "explain": _query_run}

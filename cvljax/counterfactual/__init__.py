@@ -4,6 +4,9 @@ Equation numbers refer to Abbasnejad et al. (2020), Counterfactual Vision and La
 Learning, CVPR.
 """
 
+from cvljax.counterfactual._audit import Finding, audit
+from cvljax.counterfactual._bounds import likelihood_bound, risk_bound
+from cvljax.counterfactual._explain import Flip, flip, nearest
 from cvljax.counterfactual._intervene import intervene
 from cvljax.counterfactual._loss import Info, State, init_state, make_loss
 from cvljax.counterfactual._objectives import ERM, Counterfactual, Mixup, Posterior
@@ -11,21 +14,31 @@ from cvljax.counterfactual._posterior import BetaPosterior
 from cvljax.counterfactual._problem import Prediction
 from cvljax.counterfactual._risk import importance_weight, risk
 from cvljax.counterfactual._search import SearchResult, search
+from cvljax.counterfactual._shortcuts import Discount, RandImg
 
 __all__ = [
     "ERM",
     "BetaPosterior",
     "Counterfactual",
+    "Discount",
+    "Finding",
+    "Flip",
     "Info",
     "Mixup",
     "Posterior",
     "Prediction",
+    "RandImg",
     "SearchResult",
     "State",
+    "audit",
+    "flip",
     "importance_weight",
     "init_state",
     "intervene",
+    "likelihood_bound",
     "make_loss",
+    "nearest",
     "risk",
+    "risk_bound",
     "search",
 ]

@@ -104,6 +104,15 @@ def _leaf_masks(key: str, entry: Any, mask: Any) -> list[Array | None]:
     return arrays
 
 
+def without_padding(key: str, entry: Any, mask: Any) -> list[Array]:
+    """The leaves of one modality, with zeros at the padding of those that are mixed."""
+    leaves = list(map(jnp.asarray, jax.tree.leaves(entry)))
+    return [
+        jnp.where(expand_like(real, x), x, 0) if real is not None and is_float(x) else x
+        for x, real in zip(leaves, _leaf_masks(key, entry, mask), strict=True)
+    ]
+
+
 def mix(
     factual: Modalities,
     partner: Modalities,

@@ -14,6 +14,7 @@ from cvljax.counterfactual._partners import GlobalBatch
 from cvljax.counterfactual._posterior import BetaPosterior
 from cvljax.counterfactual._problem import Prediction, Problem, Scored, complete
 from cvljax.counterfactual._risk import risk
+from cvljax.counterfactual._shortcuts import Discount, RandImg
 
 
 @jax.tree_util.register_dataclass
@@ -31,9 +32,9 @@ class Info(NamedTuple):
     losses: Float[Array, "batch"]
     """Each example's weighted loss, zero for padding. The loss is their mean."""
     weights: Float[Array, "batch"]
-    """Eq. 4's weights; ones on an ordinary step."""
+    """Eq. 4's weights; ones on an ordinary step, and for objectives that have none."""
     u: dict[str, Float[Array, "batch"]]
-    """The interventions; ones on an ordinary step."""
+    """The interventions, as a mean over partners; ones on an ordinary step."""
     correct: Array
     """The predictions on the factual inputs that the posterior counted."""
     aux: Any
@@ -49,6 +50,17 @@ class Loss(Protocol):
 def init_state(posterior: BetaPosterior | None = None) -> State:
     """The state before the first step; pass a `BetaPosterior` for another prior or window."""
     return State(jnp.zeros((), jnp.int32), BetaPosterior() if posterior is None else posterior)
+
+
+def _usual_modalities(objective: Objective, inputs: Mapping[str, Any]) -> list[str]:
+    if len(inputs) == 1 or not isinstance(objective, Discount | RandImg):
+        return list(inputs)
+    if "image" not in inputs:
+        raise ValueError(
+            f"{type(objective).__name__} replaces the entry 'image', but encode gives "
+            f"{list(inputs)}. Name the one that the model should rely on, with modalities=."
+        )
+    return ["image"]
 
 
 def make_loss(
@@ -73,9 +85,10 @@ def make_loss(
             answers given `inputs`, or a `Prediction`. `Mixup` also calls it with the partners'
             batch, so it must take all else, masks included, from `inputs`. If `params` is a Flax
             NNX module, only the factual pass updates its state.
-        objective: `ERM`, `Mixup`, `Posterior` or `Counterfactual`, or its name in lower case
-            for the default settings.
-        modalities: The entries to intervene on; all by default. The rest pass through.
+        objective: `Discount`, `RandImg`, `Counterfactual`, `Posterior`, `Mixup` or `ERM`, or its
+            name in lower case for the default settings.
+        modalities: The entries to intervene on. The rest pass through. The default is all, but
+            "image" for `Discount` and `RandImg`, which look for a shortcut in the rest.
         mask: `inputs -> {modality: real positions}`, for padded sequences or regions. It
             becomes `intervene`'s `partner_mask`.
         axis_name: The device axis under `pmap` or `shard_map`. Give every device the same
@@ -109,7 +122,7 @@ def make_loss(
         if not isinstance(encoded, Mapping):
             raise ValueError("encode must return a dictionary with one entry per modality.")
         inputs = dict(encoded)
-        names = list(inputs if modalities is None else modalities)
+        names = list(_usual_modalities(chosen, inputs) if modalities is None else modalities)
         if not names or set(names) - set(inputs):
             raise ValueError(f"modalities must be some of {list(inputs)}, not {modalities!r}.")
         masks = {} if mask is None else mask(inputs)
@@ -130,7 +143,7 @@ def make_loss(
             batch=batch,
             inputs=inputs,
             factual={name: inputs[name] for name in names},
-            masks={name: masks[name] for name in names if name in masks},
+            masks=dict(masks),
             scored=scored,
             rows=rows,
             posterior=posterior,

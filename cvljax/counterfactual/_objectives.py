@@ -13,6 +13,7 @@ from cvljax.counterfactual._posterior import BetaPosterior
 from cvljax.counterfactual._problem import Problem, Terms
 from cvljax.counterfactual._risk import importance_weight
 from cvljax.counterfactual._search import search
+from cvljax.counterfactual._shortcuts import Discount, RandImg
 
 
 @dataclasses.dataclass(frozen=True)
@@ -140,11 +141,13 @@ class Counterfactual(Posterior):
         ).u
 
 
-Objective = ERM | Mixup | Posterior
+Objective = ERM | Mixup | Posterior | RandImg | Discount
 
 OBJECTIVES: dict[str, Objective] = {
     "erm": ERM(),
     "mixup": Mixup(),
     "posterior": Posterior(),
     "counterfactual": Counterfactual(),
+    "randimg": RandImg(),
+    "discount": Discount(),
 }

@@ -10,6 +10,10 @@ from jax import Array, lax
 
 from cvljax._arrays import expand_like, take_rows
 from cvljax._tracing import borrow_if_absent
+from cvljax.counterfactual._distance import squared_distances
+
+# A partner's chance falls by e with each such share of the mean squared distance.
+_REACH = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,6 +50,25 @@ class GlobalBatch:
 
         partner_rank = (rank + jax.vmap(offset)(self.keys(key))) % total
         return jnp.minimum(jnp.searchsorted(counts, partner_rank + 1), len(counts) - 1)
+
+    def draw_similar(self, key: Array, rows: Array, count: int) -> Array:
+        """For each local row, `count` other real rows, the near ones likeliest: `(count, rows)`."""
+        counts, rank = self._ranks()
+        real, ranks = self._gather(self.real), jnp.maximum(counts - 1, 0)
+        others = real & (ranks != rank[:, None])
+        distances = squared_distances(rows, self._gather(rows))
+        mean = jnp.sum(distances, 1, where=others) / jnp.maximum(counts[-1] - 1, 1)
+
+        def noise(key: Array) -> Array:
+            return jax.vmap(lambda j: jax.random.gumbel(jax.random.fold_in(key, j)))(ranks)
+
+        # With noise, no tie between equal rows is left for rounding to break.
+        scores = jax.vmap(noise)(self.keys(key)) - distances / (_REACH * mean[:, None] + 1e-12)
+        scores = jnp.where(others, scores, -jnp.inf)
+        _, order = lax.top_k(scores, min(count, len(real)))
+        # A batch with too few rows repeats them, and a row that is alone gets itself.
+        index = order[:, jnp.arange(count) % jnp.maximum(counts[-1] - 1, 1)].T
+        return jnp.where(counts[-1] > 1, index, jnp.argmax(real))
 
     def take(self, tree: Any, index: Array) -> Any:
         """The rows of the global `tree` at `index`."""

@@ -4,9 +4,14 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
+from cvljax._arrays import is_float
+from cvljax.counterfactual._distance import as_rows
+from cvljax.counterfactual._intervene import without_padding
 from cvljax.counterfactual._partners import GlobalBatch
 from cvljax.counterfactual._posterior import BetaPosterior
 
@@ -23,6 +28,8 @@ class Prediction(NamedTuple):
     By default an answer counts as right when its probability exceeds one half."""
     aux: Any = None
     """Anything else. That of the factual inputs comes back as `info.aux`."""
+    logits: Float[Array, "batch answers"] | None = None
+    """The scores of all answers, for `Discount`."""
 
 
 class Scored(NamedTuple):
@@ -32,10 +39,14 @@ class Scored(NamedTuple):
     loss: Array
     correct: Array
     aux: Any
+    logits: Array | None
 
 
 def complete(output: Prediction | Array, batch: int) -> Scored:
-    log_prob, loss, correct, aux = output if isinstance(output, Prediction) else Prediction(output)
+    given = output if isinstance(output, Prediction) else Prediction(output)
+    log_prob, loss, correct, aux, logits = given
+    if logits is not None and (jnp.ndim(logits) != 2 or len(logits) != batch):
+        raise ValueError(f"logits must have shape ({batch}, answers), not {jnp.shape(logits)}.")
     for name, value in {"log_prob": log_prob, "loss": loss, "correct": correct}.items():
         shape = getattr(value, "shape", type(value).__name__)
         if shape != (batch,) and (value is not None or name == "log_prob"):
@@ -45,6 +56,7 @@ def complete(output: Prediction | Array, batch: int) -> Scored:
         -log_prob if loss is None else loss,
         jnp.exp(log_prob) > 0.5 if correct is None else correct,
         aux,
+        logits,
     )
 
 
@@ -67,6 +79,7 @@ class Problem:
     factual: dict[str, Any]
     """The entries of `inputs` to intervene on."""
     masks: dict[str, Any]
+    """The real positions of any entries of `inputs`."""
     scored: Scored
     """The model's output on the factual inputs."""
     rows: GlobalBatch
@@ -80,8 +93,23 @@ class Problem:
         """Each modality's partners at its own global indices, and their masks."""
         return (
             {name: self.rows.take(entry, index[name]) for name, entry in self.factual.items()},
-            {name: self.rows.take(mask, index[name]) for name, mask in self.masks.items()},
+            {n: self.rows.take(self.masks[n], index[n]) for n in self.factual if n in self.masks},
         )
+
+    def draw_partners(self, key: Array, count: int, *, similar: int) -> Array:
+        """Indices `(count, batch)`. The first `similar` are alike in the entries that are kept."""
+        kept = [
+            without_padding(name, entry, self.masks.get(name))
+            for name, entry in self.inputs.items()
+            if name not in self.factual
+        ]
+        similar *= any(map(is_float, jax.tree.leaves(kept)))
+        keys = jax.random.split(key, count)
+        index = jax.vmap(self.rows.draw_partners)(keys[similar:])
+        if not similar:
+            return index
+        rows = as_rows(lax.stop_gradient(kept), "inputs")
+        return jnp.concatenate([self.rows.draw_similar(keys[0], rows, similar), index])
 
     def unchanged(self) -> Terms:
         ones = jnp.ones_like(self.scored.log_prob)

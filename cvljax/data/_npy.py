@@ -34,7 +34,7 @@ def read_npy(files: Sequence[File], root: Path) -> dict[str, Labelled]:
     """In each split, the matrix is the features, and the labels go by name or else by shape."""
     sets = {}
     for split, own in by_split(files, root).items():
-        arrays = {file: _array(file) for file in own if file.name.endswith(".npy")}
+        arrays = {file: read_array(file) for file in own if file.name.endswith(".npy")}
         if not arrays:
             continue
         matrices = [f for f, x in arrays.items() if x.ndim != 1 and x.shape[1:] != (1,)]
@@ -58,7 +58,7 @@ def read_npy(files: Sequence[File], root: Path) -> dict[str, Labelled]:
     return sets
 
 
-def _array(file: File) -> NDArray[Any]:
+def read_array(file: File) -> NDArray[Any]:
     try:
         return np.asarray(np.lib.format.read_array(io.BytesIO(file.read()), allow_pickle=False))
     except InputError:

@@ -14,6 +14,9 @@ class Question(NamedTuple):
     answers: tuple[str, ...]
     consensus: str
     answer_type: str
+    question_type: str
+    identity: int | str | None = None
+    """The question_id, as the file gives it."""
 
 
 def image_key(name: str | int) -> str:
@@ -21,6 +24,11 @@ def image_key(name: str | int) -> str:
     stem = IMAGE_SUFFIX.sub("", re.split(r"[/\\]", str(name).strip().lower())[-1])
     number = re.fullmatch(r"(?:coco_[a-z]+\d{4}_)?0*(\d+)(?:\.0+)?", stem)
     return number[1] if number else stem
+
+
+def guess_question_type(text: str) -> str:
+    """The first two words, for files that give no type."""
+    return " ".join(re.findall(r"\w+", text.lower())[:2])
 
 
 def guess_answer_type(answer: str) -> str:

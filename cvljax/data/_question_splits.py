@@ -12,6 +12,7 @@ from cvljax.data._vqa_json import read_vqa_json
 
 Splits = dict[str, list[Question]]
 
+_SPLITS = ("train", "val", "test", "balanced")
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev"), "val"),
@@ -20,16 +21,17 @@ _SPLIT_WORDS = {
 
 
 def _split_of(file: File) -> str:
-    """The first split that the file's name mentions; train if it mentions none."""
+    """The first split that the file's name mentions; otherwise balanced, or else train."""
     words = re.findall(r"[a-z]+", file.name)
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), "train")
+    otherwise = "balanced" if "balanced" in words else "train"
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), otherwise)
 
 
 def _read_json(files: list[File]) -> Splits:
     # The official test questions come without answers.
     files = [f for f in files if f.name.endswith(".json") and not re.search(r"test.*2015", f.name)]
     splits = {}
-    for split in ("train", "val", "test"):
+    for split in _SPLITS:
         ours = [file for file in files if _split_of(file) == split]
         answers = [file for file in ours if "annotations" in file.name]
         questions = [file for file in ours if "questions" in file.name and file not in answers]
@@ -51,7 +53,7 @@ def _read_tables(files: list[File]) -> Splits:
         tables += [file for file in files if file.name in pair and file not in tables]
         for name in pair - present:
             raise InputError(f"{tables[0]} needs {name}, which is missing.")
-    by_split = {s: [t for t in tables if _split_of(t) == s] for s in ("train", "val", "test")}
+    by_split = {s: [t for t in tables if _split_of(t) == s] for s in _SPLITS}
     return {
         split: read_question_table(only(group, f"the {split} questions"))
         for split, group in by_split.items()
@@ -87,13 +89,24 @@ def _split_by_lists(questions: list[Question], lists: dict[str, File]) -> Splits
     return splits
 
 
-def _hold_out(questions: list[Question], share: float) -> tuple[list[Question], list[Question]]:
+def hold_out(questions: list[Question], share: float) -> tuple[list[Question], list[Question]]:
     """Split by image. The choice depends on the images' names alone, not on their order."""
     images = sorted({q.image for q in questions}, key=lambda k: hashlib.sha256(k.encode()).digest())
     if len(images) < 2:
         raise InputError("The questions are about too few images to hold any out.")
     held = set(images[: min(max(round(share * len(images)), 1), len(images) - 1)])
     return [q for q in questions if q.image not in held], [q for q in questions if q.image in held]
+
+
+def read_given(root: Path, files: list[File]) -> Splits:
+    """The splits as the files' names give them."""
+    if splits := _read_json(files) or _read_tables(files):
+        return splits
+    raise InputError(
+        f"{root} has no questions. Expected VQA's JSON files, with 'questions' or "
+        "'annotations' and the split in their names, or CSV files with a header of "
+        f"{','.join(COLUMNS)}."
+    )
 
 
 def read_splits(
@@ -108,13 +121,9 @@ def read_splits(
         regroup: Whether to ignore the given splits and make all three by image.
         for_training: Whether a train split is required.
     """
-    splits, notes = _read_json(files) or _read_tables(files), []
-    if not splits:
-        raise InputError(
-            f"{root} has no questions. Expected VQA's JSON files, with 'questions' or "
-            "'annotations' and the split in their names, or CSV files with a header of "
-            f"{','.join(COLUMNS)}."
-        )
+    splits, notes = read_given(root, files), []
+    if "train" not in splits and "balanced" in splits and for_training:
+        splits["train"] = splits.pop("balanced")
     pooled = [question for questions in splits.values() for question in questions]
     if regroup:
         splits = {"train": pooled}
@@ -134,7 +143,7 @@ def read_splits(
         notes.append("With no test answers, the given validation split serves as test.")
     for split in ("test", "val"):
         if split not in splits:
-            splits["train"], splits[split] = _hold_out(splits["train"], share)
+            splits["train"], splits[split] = hold_out(splits["train"], share)
             notes.append(
                 f"{split} is {share:.0%} of the training images, with all their questions."
             )
@@ -145,4 +154,4 @@ def read_splits(
                 f"{shared:,} of {len(splits[split]):,} {split} questions are about a training "
                 "image, as the files give them. --regroup splits by image instead."
             )
-    return {split: splits[split] for split in ("train", "val", "test")}, notes
+    return {split: splits[split] for split in _SPLITS if split in splits}, notes

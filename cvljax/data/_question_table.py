@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from cvljax._errors import InputError
 from cvljax.data._files import File
-from cvljax.data._question import Question, guess_answer_type, image_key
+from cvljax.data._question import Question, guess_answer_type, guess_question_type, image_key
 
 COLUMNS = ("question", "answer", "image_id")
 _SEPARATORS = ",\t;|"
@@ -78,4 +78,5 @@ def _question(place: str, row: list[str], names: list[str]) -> Question:
         if not cells.get(name):
             raise InputError(f"{place}: {name} is {'empty' if name in cells else 'missing'}.")
     text, answer, image = (cells[name] for name in COLUMNS)
-    return Question(text, image_key(image), (answer,), answer, guess_answer_type(answer))
+    types = guess_answer_type(answer), guess_question_type(text)
+    return Question(text, image_key(image), (answer,), answer, *types)

@@ -47,6 +47,9 @@ class Regions:
     def most(self) -> int:
         return int(np.diff(self.offsets).max())
 
+    def rows(self, image: int) -> slice:
+        return slice(self.offsets[image], self.offsets[image + 1])
+
     def gather(
         self, images: NDArray[np.int64], slots: int
     ) -> tuple[NDArray[Any], NDArray[np.bool_]]:
@@ -61,7 +64,7 @@ class Regions:
         """Each feature's mean and variance, over at most 2,000 of `images`, evenly spaced."""
         sums, squares, count = np.zeros(self.width), np.zeros(self.width), 0
         for image in images[:: -(-len(images) // 2000)]:
-            rows = self.features[self.offsets[image] : self.offsets[image + 1]].astype(np.float64)
+            rows = self.features[self.rows(image)].astype(np.float64)
             sums, squares, count = sums + rows.sum(0), squares + (rows**2).sum(0), count + len(rows)
         return sums / count, np.maximum(squares / count - (sums / count) ** 2, 0)
 

@@ -10,7 +10,7 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax.data._question import Question
+from cvljax.data._question import Question, guess_question_type
 from cvljax.data._regions import Regions
 
 SHAPES = ("cube", "sphere", "cone", "ring", "star")
@@ -21,13 +21,10 @@ _KINDS = (
     ("how many {}s are there?", "number", ("0", "1", "2", "3")),
 )
 _OBJECTS, _WIDTH = 5, 16
-_FAVOURED, _NOISE = 0.8, 0.3
 
 
-def _draw_answer(rng: np.random.Generator, choices: int, favourite: int | None) -> int:
-    if favourite is None:
-        return int(rng.integers(choices))
-    offset = 0 if rng.random() < _FAVOURED else int(rng.integers(1, choices))
+def draw_answer(rng: np.random.Generator, choices: int, favourite: int, bias: float) -> int:
+    offset = 0 if rng.random() < bias else int(rng.integers(1, choices))
     return (favourite + offset) % choices
 
 
@@ -42,8 +39,13 @@ def _draw_scene(rng: np.random.Generator, kind: str, shape: int, answer: int) ->
     return rng.permutation(np.stack([shapes, colours], axis=1))
 
 
-def generate_scenes(examples: int) -> tuple[dict[str, list[Question]], Regions]:
-    """`examples` training questions, and a quarter as many in each other split."""
+def generate_scenes(
+    examples: int, noise: float, bias: float | None
+) -> tuple[dict[str, list[Question]], Regions]:
+    """`examples` training questions, and a quarter as many in each other split.
+
+    `bias` is the favourite answer's share; with `None` no split has favourites.
+    """
     rng = np.random.default_rng(0)
     held_out = max(examples // 4, 1)
     # Each split's size, and how far its favourites are moved.
@@ -59,13 +61,17 @@ def generate_scenes(examples: int) -> tuple[dict[str, list[Question]], Regions]:
         for _ in range(count):
             template, kind, answers = _KINDS[rng.integers(len(_KINDS))]
             shape = int(rng.integers(len(SHAPES)))
-            choice = _draw_answer(rng, len(answers), None if shift is None else shape + shift)
+            if shift is None or bias is None:
+                choice = int(rng.integers(len(answers)))
+            else:
+                choice = draw_answer(rng, len(answers), shape + shift, bias)
             text, answer = template.format(SHAPES[shape]), answers[choice]
-            splits[name].append(Question(text, str(len(scenes)), (answer,), answer, kind))
+            types, number = (kind, guess_question_type(text)), len(scenes)
+            splits[name].append(Question(text, str(number), (answer,), answer, *types, number))
             scenes.append(_draw_scene(rng, kind, shape, choice))
 
     objects = np.concatenate(scenes)
-    features = rng.normal(0, _NOISE, (len(objects), _WIDTH)).astype(np.float32)
+    features = rng.normal(0, noise, (len(objects), _WIDTH)).astype(np.float32)
     for column in (objects[:, 0], len(SHAPES) + objects[:, 1]):
         features[np.arange(len(objects)), column] += 1
     # The objects stand in a row.

@@ -36,21 +36,27 @@ def list_answers(questions: Sequence[Question], min_count: int) -> list[str]:
     ]
 
 
+def encode_words(texts: Sequence[str], words: Sequence[str], width: int) -> NDArray[np.int32]:
+    word_ids = {word: index for index, word in enumerate(words)}
+    tokens = np.full((len(texts), width), PADDING, np.int32)
+    for row, text in enumerate(texts):
+        ids = [word_ids.get(word, UNKNOWN) for word in tokenize(text)[:width]]
+        tokens[row, : len(ids)] = ids
+    return tokens
+
+
 def encode(
     questions: Sequence[Question], words: Sequence[str], answers: Sequence[str], width: int
 ) -> dict[str, NDArray[Any]]:
     """Word ids, each question's answers that earn credit, that credit, and the answer type."""
-    word_ids = {word: index for index, word in enumerate(words)}
     by_form: dict[str, set[int]] = collections.defaultdict(set)
     for index, answer in enumerate(answers):
         by_form[as_set(answer)].add(index)
         by_form[normalize(answer)].add(index)
 
-    tokens = np.full((len(questions), width), PADDING, np.int32)
+    tokens = encode_words([question.text for question in questions], words, width)
     credits = []
-    for row, question in enumerate(questions):
-        ids = [word_ids.get(word, UNKNOWN) for word in tokenize(question.text)[:width]]
-        tokens[row, : len(ids)] = ids
+    for question in questions:
         form = as_set if len(question.answers) == 1 else normalize
         near = {i for answer in set(question.answers) for i in by_form.get(form(answer), ())}
         credits.append({i: accuracy(answers[i], question.answers) for i in sorted(near)})

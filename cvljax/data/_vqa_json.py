@@ -2,12 +2,20 @@
 
 import json
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 from cvljax._errors import InputError
+from cvljax._run_folder import write_text
 from cvljax.data._files import File
-from cvljax.data._question import ANSWER_TYPES, Question, guess_answer_type, image_key
+from cvljax.data._question import (
+    ANSWER_TYPES,
+    Question,
+    guess_answer_type,
+    guess_question_type,
+    image_key,
+)
 
 
 def _records(file: File, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -70,18 +78,31 @@ def read_vqa_json(questions: File, annotations: File) -> list[Question]:
     asked, answered = _by_id(questions, "questions"), _by_id(annotations, "annotations")
     joined = []
     for identity, (place, record) in asked.items():
-        text = _field(place, record, "question", str)
-        image = image_key(_field(place, record, "image_id", int, str))
+        question = _unanswered(place, record)
         if identity not in answered:
             raise InputError(f"{place}: question {identity} has no annotation in {annotations}.")
-        joined.append(_annotate(text, image, *answered.pop(identity)))
+        joined.append(_annotate(question, *answered.pop(identity)))
     for identity, (place, _) in answered.items():
         raise InputError(f"{place}: question {identity} is not in {questions}.")
     return joined
 
 
-def _annotate(text: str, image: str, place: str, record: dict[str, Any]) -> Question:
-    answers = _field(place, record, "answers", list)
+def read_unanswered(questions: File) -> list[Question]:
+    """The questions of a file that may have no annotations."""
+    return [_unanswered(*each) for each in _by_id(questions, "questions").values()]
+
+
+def _unanswered(place: str, record: dict[str, Any]) -> Question:
+    text, identity = (
+        _field(place, record, "question", str),
+        _field(place, record, "question_id", int, str),
+    )
+    image = image_key(_field(place, record, "image_id", int, str))
+    return Question(text, image, (), "", "other", "", identity)
+
+
+def _annotate(question: Question, place: str, record: dict[str, Any]) -> Question:
+    answers, image = _field(place, record, "answers", list), question.image
     for number, answer in enumerate(answers, 1):
         if not isinstance(answer, str):
             raise InputError(f'{place}: entry {number} of answers has no "answer" that is text.')
@@ -93,4 +114,34 @@ def _annotate(text: str, image: str, place: str, record: dict[str, Any]) -> Ques
     kind = str(record.get("answer_type") or guess_answer_type(consensus)).strip().lower()
     if kind not in ANSWER_TYPES:
         raise InputError(f"{place}: answer_type {kind!r} is not one of {', '.join(ANSWER_TYPES)}.")
-    return Question(text, image, tuple(answers), consensus, kind)
+    given = str(record.get("question_type") or "").strip().lower()
+    return question._replace(
+        answers=tuple(answers),
+        consensus=consensus,
+        answer_type=kind,
+        question_type=sys.intern(given or guess_question_type(question.text)),
+    )
+
+
+def write_vqa_cp(folder: Path, split: str, questions: Sequence[Question]) -> None:
+    """The two bare lists of VQA-CP v2. Each question needs its identity."""
+
+    def ids(question: Question) -> dict[str, Any]:
+        image = int(question.image) if question.image.isdecimal() else question.image
+        return {"question_id": question.identity, "image_id": image}
+
+    def annotation(question: Question) -> dict[str, Any]:
+        return {
+            **ids(question),
+            "question_type": question.question_type,
+            "answer_type": question.answer_type,
+            "multiple_choice_answer": question.consensus,
+            "answers": [{"answer": a, "answer_id": i} for i, a in enumerate(question.answers, 1)],
+        }
+
+    for kind, record in {
+        "questions": lambda question: {**ids(question), "question": question.text},
+        "annotations": annotation,
+    }.items():
+        lines = ",\n".join(json.dumps(record(question)) for question in questions)
+        write_text(folder / f"vqacp_v2_{split}_{kind}.json", f"[\n{lines}\n]\n")

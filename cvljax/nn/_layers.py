@@ -61,17 +61,24 @@ class GRU(nnx.Module):
         self.from_state = nnx.Linear(hidden, 3 * hidden, rngs=rngs)
 
     def __call__(self, x: Array, mask: Array) -> Array:
-        def step(state: Array, word: tuple[Array, Array]) -> tuple[Array, None]:
+        return self._scan(x, mask)[0]
+
+    def states(self, x: Array, mask: Array) -> Array:
+        """The state after each position."""
+        return self._scan(x, mask)[1].swapaxes(0, 1)
+
+    def _scan(self, x: Array, mask: Array) -> tuple[Array, Array]:
+        def step(state: Array, word: tuple[Array, Array]) -> tuple[Array, Array]:
             reset, update, new = jnp.split(word[0], 3, axis=-1)
             old = jnp.split(self.from_state(state), 3, axis=-1)
             reset, update = jax.nn.sigmoid(reset + old[0]), jax.nn.sigmoid(update + old[1])
             moved = update * state + (1 - update) * jnp.tanh(new + reset * old[2])
-            return jnp.where(word[1][:, None], moved, state), None
+            state = jnp.where(word[1][:, None], moved, state)
+            return state, state
 
         projected = self.from_input(jnp.where(mask[..., None], x, 0).swapaxes(0, 1))
         start = jnp.zeros((len(x), self.from_state.in_features), projected.dtype)
-        last: Array = lax.scan(step, vary(start, varying_axes(projected)), (projected, mask.T))[0]
-        return last
+        return lax.scan(step, vary(start, varying_axes(projected)), (projected, mask.T))
 
 
 class PatchEncoder(nnx.Module):

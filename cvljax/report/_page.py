@@ -1,17 +1,19 @@
 """The HTML report."""
 
+import dataclasses
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import jinja2
+from matplotlib.figure import Figure
 
 from cvljax._errors import InputError
 from cvljax._run_folder import RunFolder, write_text
 from cvljax.report._curves import Log, cost_curves, curves
-from cvljax.report._plots import Picture
-from cvljax.report._summary import Table, caption, seconds_per_step, summarize, tables
+from cvljax.report._plots import Picture, embed
+from cvljax.report._summary import Table, as_table, caption, seconds_per_step, summarize, tables
 
 
 def write_report(runs: Iterable[str | os.PathLike[str]], path: str | os.PathLike[str]) -> None:
@@ -24,6 +26,39 @@ def write_report(runs: Iterable[str | os.PathLike[str]], path: str | os.PathLike
         by_task.setdefault(run.config()["task"], []).append(run)
     if not by_task:
         raise InputError("A report needs at least one run.")
+    _render("page.html", Path(path), sections=[_section(group) for group in by_task.values()])
+
+
+@dataclasses.dataclass(frozen=True)
+class Section:
+    """One part of a task's `explain` page. All text is shown as text.
+
+    Attributes:
+        title: The heading.
+        text: Paragraphs.
+        tables: Rows of JSON values, by title.
+        figures: Matplotlib figures, by title.
+    """
+
+    title: str
+    text: Sequence[str] = ()
+    tables: Mapping[str, Sequence[Mapping[str, Any]]] = dataclasses.field(default_factory=dict)
+    figures: Mapping[str, Figure] = dataclasses.field(default_factory=dict)
+
+
+def write_page(title: str, sections: Sequence[Section], path: Path) -> None:
+    parts = [
+        {
+            **vars(section),
+            "tables": [as_table(*each) for each in section.tables.items() if each[1]],
+            "figures": [embed(*each) for each in section.figures.items()],
+        }
+        for section in sections
+    ]
+    _render("explanation.html", path, title=title, sections=parts)
+
+
+def _render(template: str, path: Path, **values: Any) -> None:
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("cvljax.report", "."),
         autoescape=True,
@@ -31,8 +66,8 @@ def write_report(runs: Iterable[str | os.PathLike[str]], path: str | os.PathLike
         lstrip_blocks=True,
         undefined=jinja2.StrictUndefined,
     )
-    sections = [_section(group) for group in by_task.values()]
-    write_text(Path(path), templates.get_template("page.html").render(sections=sections))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_text(path, templates.get_template(template).render(**values))
 
 
 def _section(runs: list[RunFolder]) -> dict[str, Any]:
@@ -47,12 +82,16 @@ def _section(runs: list[RunFolder]) -> dict[str, Any]:
     rows = [[name, *(str(each.get(name, "")) for each in settings.values())] for name in names]
     chosen, warnings = [], []
     pictures: dict[tuple[str, str], Picture] = {}
+    own: dict[str, dict[str, Table]] = {}
     for run in runs:
         result, pace = run.result(), seconds_per_step(run.rows())
         label = f"{result['method']}, seed {result['seed']}"
         facts = [str(result[key]) for key in ("method", "seed", "steps", "selected_step")]
         chosen.append([*facts, "" if pace is None else f"{pace:.3g}"])
         warnings += [f"{label}: {warning}" for warning in result.get("warnings", ())]
+        for title, content in result.get("tables", {}).items():
+            if content:
+                own.setdefault(title, {}).setdefault(result["method"], as_table(label, content))
         for title, png in run.pictures().items():
             picture = Picture(f"{title}: {label}", f"data:image/png;base64,{png}")
             pictures.setdefault((title, result["method"]), picture)
@@ -62,6 +101,7 @@ def _section(runs: list[RunFolder]) -> dict[str, Any]:
         "caption": caption(summary),
         "tables": tables(summary),
         "warnings": warnings,
+        "own": {title: list(by_method.values()) for title, by_method in own.items()},
         "curves": cost_curves(logs) + curves(logs),
         "pictures": list(pictures.values()),
         "banded": len(runs) > len(logs),

@@ -4,6 +4,7 @@ import base64
 import contextlib
 import io
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
@@ -16,6 +17,7 @@ _STYLE: Any = {
     "axes.spines.right": False,
     "font.size": 9,
     "svg.fonttype": "none",
+    "svg.hashsalt": "cvljax",
     "text.parse_math": False,
 }
 
@@ -38,8 +40,13 @@ def pen(index: int) -> dict[str, Any]:
     return {"color": _COLOURS[colour], "linestyle": ("-", "--", ":")[turn % 3]}
 
 
+def save(figure: Figure, target: Path | io.BytesIO) -> None:
+    """The same figure always gives the same SVG."""
+    with styled():
+        figure.savefig(target, format="svg", metadata={"Date": None})
+
+
 def embed(title: str, figure: Figure) -> Picture:
-    image = io.BytesIO()
-    figure.savefig(image, format="svg", metadata={"Date": None})
+    save(figure, image := io.BytesIO())
     encoded = base64.b64encode(image.getvalue()).decode()
     return Picture(title, f"data:image/svg+xml;base64,{encoded}")

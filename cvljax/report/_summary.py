@@ -3,7 +3,7 @@
 import itertools
 import os
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -65,6 +65,15 @@ class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+
+
+def as_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
+    def cell(value: Any) -> str:
+        if isinstance(value, float):
+            return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
+        return "" if value is None else str(value)
+
+    return Table(title, list(rows[0]), [list(map(cell, row.values())) for row in rows])
 
 
 def _cell(figure: dict[str, Any] | None) -> str:

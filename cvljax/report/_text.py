@@ -10,7 +10,7 @@ from rich.console import Console
 from cvljax.report._summary import Table, caption, tables
 
 
-def print_tables(shown: Iterable[Table], note: str) -> None:
+def print_tables(shown: Iterable[Table], note: str = "") -> None:
     # A fixed width: a narrow terminal should wrap lines, never cut digits.
     console = Console(markup=False, highlight=False, emoji=False, width=200)
     for table in shown:
@@ -21,7 +21,8 @@ def print_tables(shown: Iterable[Table], note: str) -> None:
             grid.add_row(*row)
         console.print(f"\n{table.title}", style="bold")
         console.print(grid)
-    console.print(f"\n{note}")
+    if note:
+        console.print(f"\n{note}")
 
 
 def print_summary(summary: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from cvljax.tasks._bit_vae import BitVectorVAE
 from cvljax.tasks._semisup_vae import SemisupVAE
 from cvljax.tasks._signal_game import SignalGame
 from cvljax.tasks._vqa import VQA
+from cvljax.tasks._vqa_split import split_by_priors
 from cvljax.train import Task
 
 _ALL = (VQA, SignalGame, SemisupVAE, BitVectorVAE)
@@ -14,4 +15,4 @@ _ALL = (VQA, SignalGame, SemisupVAE, BitVectorVAE)
 TASKS: Mapping[str, type[Task]] = types.MappingProxyType({task.name: task for task in _ALL})
 """The tasks by their names on the command line."""
 
-__all__ = ["TASKS", "VQA", "BitVectorVAE", "SemisupVAE", "SignalGame"]
+__all__ = ["TASKS", "VQA", "BitVectorVAE", "SemisupVAE", "SignalGame", "split_by_priors"]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import hashlib
+import math
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,9 +13,10 @@ from numpy.typing import NDArray
 from cvljax._errors import InputError
 from cvljax.data._bottom_up import is_bottom_up, read_bottom_up, starts_well
 from cvljax.data._files import File, find_files
+from cvljax.data._glove import read_vectors
 from cvljax.data._images import is_image, match_images, read_images, to_patches
 from cvljax.data._question import Question
-from cvljax.data._question_splits import Splits, read_splits
+from cvljax.data._question_splits import Splits, hold_out, read_splits
 from cvljax.data._regions import Regions
 from cvljax.data._scenes import generate_scenes
 from cvljax.data._vocabulary import encode, list_answers, list_words, tokenize
@@ -27,7 +29,8 @@ _CELL = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class _Examples:
+class Examples:
+    questions: list[Question]
     columns: dict[str, NDArray[Any]]
     images: NDArray[np.int64]
     regions: Regions
@@ -37,9 +40,12 @@ class _Examples:
         return len(self.images)
 
     def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
-        features, mask = self.regions.gather(self.images[rows], self.slots)
         text = {name: column[rows] for name, column in self.columns.items()}
-        return {**text, "regions": features, "region_mask": mask}
+        return {**text, **self.look_up(self.images[rows])}
+
+    def look_up(self, images: NDArray[np.int64]) -> dict[str, Any]:
+        features, mask = self.regions.gather(images, self.slots)
+        return {"regions": features, "region_mask": mask}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -66,30 +72,53 @@ class VQAData(Task):
     """Rarer training words become the unknown word."""
     min_answer_count: int = 2
     """Rarer training answers cannot be predicted, and count as mistakes."""
-    examples: int = 8000
+    glove: Path | None = None
+    """A file of word vectors, in GloVe's text format, for the embeddings to start from."""
+    fraction: float = 1.0
+    """The share of the training images to learn from, with all their questions."""
+    examples: int = 12_000
     """How many training questions to generate when there is no data folder."""
+    noise: float = 0.42
+    """The deviation of the noise on a generated region, whose signal is 1."""
+    bias: float | None = 0.8
+    """How often a generated question has its favourite answer; None for no favourite."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         counts = ("max_words", "min_word_count", "min_answer_count", "examples")
         require_positive(self, "image_size", "held_out", *counts)
         require_range(self, 0, 1, "held_out")
+        require_range(self, 0, math.inf, "noise")
+        if not 0 < self.fraction <= 1 or not 0 <= (self.bias or 0) <= 1:
+            raise InputError("fraction must be in (0, 1], and bias in [0, 1].")
         if self.image_size % _CELL:
             raise InputError(f"image_size must be a multiple of {_CELL}, not {self.image_size}.")
 
+    @property
+    def _reads_images(self) -> bool:
+        return not self.blind
+
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
         splits, regions, source, notes = self._read(path, for_training=info is None)
+        if self.fraction < 1 and "train" in splits:
+            splits["train"] = hold_out(splits["train"], self.fraction)[1]
+        initial = {}
         images = {
             name: np.array([regions.index[q.image] for q in questions], np.int64)
             for name, questions in splits.items()
         }
         if info is None:
             info = self._describe(splits["train"], regions, images["train"], source)
-        elif (info["source"], len(info["mean"])) != (source, regions.width):
-            raise InputError(
-                f"The run was trained on {info['source']} regions of width {len(info['mean'])}, "
-                f"but {path} gives {source} regions of width {regions.width}."
-            )
+            if self.glove is not None:
+                vectors = initial["network.embed.embedding"] = read_vectors(
+                    self.glove, info["words"]
+                )
+                info["embedding"], known = vectors.shape[1], np.isfinite(vectors[:, 0])
+                notes.append(
+                    f"{known.sum():,} of {len(known) - 2:,} words start from {self.glove.name}."
+                )
+        else:
+            require_same_regions(info, source, regions.width, path)
 
         lengths = [len(tokenize(q.text)) for questions in splits.values() for q in questions]
         if cut := sum(length > self.max_words for length in lengths):
@@ -99,7 +128,7 @@ class VQAData(Task):
         examples = {}
         for name, questions in splits.items():
             columns = encode(questions, info["words"], info["answers"], width)
-            examples[name] = _Examples(columns, images[name], regions, regions.most)
+            examples[name] = Examples(questions, columns, images[name], regions, regions.most)
             digest.update("\n".join(question.image for question in questions).encode())
             for column in columns.values():
                 digest.update(column.data)
@@ -107,7 +136,7 @@ class VQAData(Task):
             # What this costs in accuracy is what the model gains from the images.
             shuffled = np.random.default_rng(0).permutation(images["test"])
             examples["test_shuffled"] = dataclasses.replace(examples["test"], images=shuffled)
-        return Data(examples, info, digest.hexdigest(), notes)
+        return Data(examples, info, digest.hexdigest(), notes, initial=initial)
 
     def _describe(
         self, questions: list[Question], regions: Regions, images: NDArray[np.int64], source: str
@@ -133,7 +162,7 @@ class VQAData(Task):
         if path is None:
             if self.images is not None:
                 raise InputError("--images needs --data, the folder with the questions.")
-            splits, regions = generate_scenes(self.examples)
+            splits, regions = generate_scenes(self.examples, self.noise, self.bias)
             source = "generated"
         else:
             with find_files(path) as files:
@@ -144,13 +173,13 @@ class VQAData(Task):
                     regroup=self.regroup,
                     for_training=for_training,
                 )
-                if not self.blind and self.images is None:
+                if self._reads_images and self.images is None:
                     regions, source = self._read_regions(path, files, splits)
-            if not self.blind and self.images is not None:
+            if self._reads_images and self.images is not None:
                 with find_files(Path(self.images)) as files:
                     regions, source = self._read_regions(self.images, files, splits)
-        if self.blind:
-            regions, source = _one_blank_region(splits), "blank"
+        if not self._reads_images:
+            regions, source = one_blank_region(splits), "blank"
         return splits, regions, source, notes
 
     def _read_regions(self, root: Path, files: list[File], splits: Splits) -> tuple[Regions, str]:
@@ -169,6 +198,9 @@ class VQAData(Task):
                 f"{next(iter(asked))}. Say where they are with --images, or pass --blind."
             )
         _require_all(asked, found, str(root))
+        return self._encode_images(found)
+
+    def _encode_images(self, found: dict[str, File]) -> tuple[Regions, str]:
         if self.encoder == "scratch":
             patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
             size = self.image_size // _CELL * PatchEncoder.PATCH
@@ -176,6 +208,14 @@ class VQAData(Task):
         otherwise = "pass --encoder scratch to train a small image encoder instead"
         resnet = functools.partial(resnet_encoder, self.weights, otherwise)
         return read_images(found, self.image_size, resnet_name(self.weights), resnet), "resnet18"
+
+
+def require_same_regions(info: dict[str, Any], source: str, width: int, place: object) -> None:
+    if (info["source"], len(info["mean"])) != (source, width):
+        raise InputError(
+            f"The run was trained on {info['source']} regions of width {len(info['mean'])}, "
+            f"but {place or 'the generated set'} gives {source} regions of width {width}."
+        )
 
 
 def _require_all(asked: dict[str, Question], present: dict[str, Any], place: str) -> None:
@@ -186,7 +226,7 @@ def _require_all(asked: dict[str, Question], present: dict[str, Any], place: str
         )
 
 
-def _one_blank_region(splits: Splits) -> Regions:
+def one_blank_region(splits: Splits) -> Regions:
     index = {question.image: 0 for questions in splits.values() for question in questions}
     whole = np.array([[0, 0, 1, 1]], np.float32)
     return Regions(index, np.arange(2), np.zeros((1, 1), np.float32), whole, "blank")

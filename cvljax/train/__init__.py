@@ -2,10 +2,10 @@
 
 from cvljax._errors import InputError
 from cvljax.train._compare import compare
-from cvljax.train._evaluate import evaluate, load_model
+from cvljax.train._evaluate import evaluate, explain, load_model, predict
 from cvljax.train._fit import fit
 from cvljax.train._loop import Diverged, Interrupted
-from cvljax.train._task import Data, Histogram, Output, Split, Step, Task
+from cvljax.train._task import Data, Histogram, Output, Split, Step, Task, Trained
 
 __all__ = [
     "Data",
@@ -17,8 +17,11 @@ __all__ = [
     "Split",
     "Step",
     "Task",
+    "Trained",
     "compare",
     "evaluate",
+    "explain",
     "fit",
     "load_model",
+    "predict",
 ]

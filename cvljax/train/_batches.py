@@ -5,7 +5,7 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,7 @@ from cvljax.train._task import Data, Split, Task
 Location = str | os.PathLike[str]
 
 _MAX_STEPS = 2**31
+_LARGE, _MAX_THREADS = 2**24, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Loaded:
     fingerprint: str
     notes: list[str]
     assessed: dict[str, int]
+    initial: dict[str, NDArray[Any]]
 
 
 def load(task: Task, location: Location | None, info: dict[str, Any] | None = None) -> Loaded:
@@ -71,12 +73,15 @@ def load(task: Task, location: Location | None, info: dict[str, Any] | None = No
             raise InputError(f"The split {name} has no examples.")
         digest.update(f"{name} {len(split)}".encode())
         splits[name] = split
+    for values in data.initial.values():
+        digest.update(np.ascontiguousarray(values).data)
     # The model must see the same values now as when they are read back from the run.
     stored = json.loads(json.dumps(data.info))
     if unknown := set(data.assessed) - set(splits):
         raise InputError(f"{task.name} assesses {', '.join(sorted(unknown))}, which is no split.")
     place, notes = path and path.resolve(), list(data.notes)
-    return Loaded(place, splits, stored, digest.hexdigest(), notes, dict(data.assessed))
+    extras = dict(data.assessed), dict(data.initial)
+    return Loaded(place, splits, stored, digest.hexdigest(), notes, *extras)
 
 
 class Batch(NamedTuple):
@@ -98,8 +103,13 @@ def _round_up(size: int, devices: int) -> int:
     return -(-size // devices) * devices
 
 
-def training_batches(split: Split, size: int, devices: int, seed: int) -> Any:
-    """An endless Grain iterator over reshuffled epochs; its state is the position in them."""
+def training_batches(
+    split: Split, size: int, devices: int, seed: int, place: Callable[[Batch], Batch] | None = None
+) -> Any:
+    """An endless Grain iterator over reshuffled epochs; its state is the position in them.
+
+    `place` moves large batches to the devices ahead of their step.
+    """
 
     @functools.lru_cache(maxsize=2)
     def order(epoch: int) -> NDArray[np.int64]:
@@ -111,8 +121,13 @@ def training_batches(split: Split, size: int, devices: int, seed: int) -> Any:
         return make_batch(split, rows, _round_up(size, devices))
 
     # Grain's elements are whole batches: its cost per element would rival a small model's step.
-    options = grain.ReadOptions(num_threads=1, prefetch_buffer_size=2)
-    return iter(grain.MapDataset.range(_MAX_STEPS).map(batch).to_iter_dataset(options))
+    batches, threads = grain.MapDataset.range(_MAX_STEPS).map(batch), 1
+    if size * sum(np.asarray(x).nbytes for x in jax.tree.leaves(split[np.arange(1)])) > _LARGE:
+        # Copies this long release the interpreter, so threads can share them.
+        threads = min(os.cpu_count() or 1, _MAX_THREADS)
+        batches = batches.map(place or (lambda batch: batch))
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(threads, 2))
+    return iter(batches.to_iter_dataset(options))
 
 
 def evaluation_batches(split: Split, count: int, size: int, devices: int) -> Iterator[Batch]:

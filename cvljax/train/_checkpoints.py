@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 
 from cvljax._arrays import is_key
 from cvljax._errors import InputError
-from cvljax.train._steps import TrainState, Weights
+from cvljax.train._steps import TrainState, Weights, leaf_name
 
 
 @dataclasses.dataclass
@@ -38,28 +38,23 @@ class Position:
         return self.step if self.last_is_best else self.best_step
 
 
-def _name(path: tuple[Any, ...]) -> str:
-    # Flax's name for a variable's content differs between versions, so it is left out.
-    if getattr(path[-1], "name", None) in ("value", "raw_value"):
-        path = path[:-1]
-    return jax.tree_util.keystr(path, simple=True, separator=".")
-
-
 def _to_arrays(tree: Any) -> dict[str, Any]:
     """Copies on the host, which depend on no device layout and outlive a donated state."""
     return {
-        _name(path): np.array(jax.random.key_data(x) if is_key(x) else x)
+        leaf_name(path): np.array(jax.random.key_data(x) if is_key(x) else x)
         for path, x in jax.tree_util.tree_leaves_with_path(tree)
     }
 
 
 def _from_arrays(arrays: dict[str, Any], like: Any) -> Any:
     def restore(path: tuple[Any, ...], old: Any) -> Any:
-        new = arrays[_name(path)]
+        new = arrays[leaf_name(path)]
         if is_key(old):
             new = jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
         if new.shape != old.shape:
-            raise ValueError(f"{_name(path)} has shape {new.shape}, but the model's is {old.shape}")
+            raise ValueError(
+                f"{leaf_name(path)} has shape {new.shape}, but the model's is {old.shape}"
+            )
         return jax.device_put(new, old.sharding)
 
     return jax.tree_util.tree_map_with_path(restore, like)

@@ -1,5 +1,6 @@
 """Use a stored run. Nothing here writes to its folder."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ from jax.sharding import Mesh
 from cvljax._errors import InputError
 from cvljax._run_folder import FORMAT, RunFolder
 from cvljax._terminal import say
+from cvljax.report import Section
+from cvljax.report._page import write_page
 from cvljax.train._batches import Location, load
 from cvljax.train._checkpoints import Checkpoints, Position
 from cvljax.train._config import stored_task
 from cvljax.train._steps import Stepper, Weights, make_mesh
-from cvljax.train._task import Task
+from cvljax.train._task import Task, Trained
 
 
 def _restore(task: Task, run: RunFolder, mesh: Mesh) -> tuple[Stepper, Weights, Position]:
@@ -31,6 +34,52 @@ def load_model(task_type: type[Task], run: Location) -> Any:
     folder = RunFolder(Path(run).expanduser())
     stepper, weights, _ = _restore(stored_task(task_type, folder), folder, make_mesh(1))
     return stepper.model(weights)
+
+
+def _ask(
+    command: str, task_type: type[Task], run: Location, data: Location | None, query: dict[str, Any]
+) -> Any:
+    folder, kind = RunFolder(Path(run).expanduser()), query_type(task_type, command)
+    task = stored_task(task_type, folder)
+    try:
+        asked = kind(**query)
+    except TypeError as error:
+        names = ", ".join(field.name for field in dataclasses.fields(kind))
+        raise InputError(f"{command} takes {names} for {task.name}: {error}.") from None
+    stepper, weights, _ = _restore(task, folder, make_mesh(1))
+    place = data or folder.config()["data"]["path"]
+    trained = Trained(stepper.model(weights), folder.info(), place and Path(place).expanduser())
+    return getattr(task, command)(trained, asked)
+
+
+def query_type(task_type: type[Task], command: str) -> type:
+    if command not in task_type.queries:
+        raise InputError(f"The task {task_type.name} has no {command} command.")
+    return task_type.queries[command]
+
+
+def predict(
+    task_type: type[Task], run: Location, *, data: Location | None = None, **query: Any
+) -> list[dict[str, Any]]:
+    """What `cvljax predict` prints, as rows. `query` holds the task's flags for that command.
+
+    `data` is where the run's data is now, if the task needs it and it has moved.
+    """
+    return [dict(row) for row in _ask("predict", task_type, run, data, query)]
+
+
+def explain(
+    task_type: type[Task],
+    run: Location,
+    out: Location,
+    *,
+    data: Location | None = None,
+    **query: Any,
+) -> list[Section]:
+    """Write the page of `cvljax explain` to `out`, and return its content. See `predict`."""
+    sections = list(_ask("explain", task_type, run, data, query))
+    write_page(f"{task_type.name}: {Path(run).name}", sections, Path(out).expanduser())
+    return sections
 
 
 def evaluate(
@@ -70,5 +119,6 @@ def evaluate(
         "steps": position.step,
         "selected_step": position.selected_step,
         "metrics": stepper.report(weights, loaded, config["seed"]),
+        "tables": dict(task.tables(stepper.model(weights), loaded.splits)),
         "warnings": list(task.review(folder.rows(position.rows))),
     }

@@ -65,6 +65,7 @@ def fit_loaded(
         with Checkpoints(run.checkpoints) as checkpoints:
             loop = Loop(run, checkpoints, stepper, data, seed, logging)
             loop.run_until(task.steps)
+        model = stepper.model(loop.selected)
         result = {
             "task": task.name,
             "method": task.method,
@@ -72,9 +73,10 @@ def fit_loaded(
             "steps": task.steps,
             "selected_step": loop.position.selected_step,
             "metrics": stepper.report(loop.selected, data, seed),
+            "tables": dict(task.tables(model, data.splits)),
             "warnings": list(stepper.task.review(run.rows())),
         }
-        run.write_pictures(task.pictures(stepper.model(loop.selected), data.splits))
+        run.write_pictures(task.pictures(model, data.splits))
         run.report.unlink(missing_ok=True)
         run.write("result", result)
     if not run.report.exists():

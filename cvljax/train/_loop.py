@@ -95,9 +95,9 @@ class Loop:
         self._task = task = stepper.task
         self._title = f"{task.method}, seed {seed}"
         self._stepper, self._seed, self._key = stepper, seed, stepper.key(seed, "training")
-        state = stepper.initial_state(seed)
+        state = stepper.initial_state(seed, data.initial)
         size, devices = task.batch_size, stepper.mesh.size
-        self._batches = training_batches(data.splits["train"], size, devices, seed)
+        self._batches = training_batches(data.splits["train"], size, devices, seed, stepper.place)
         self.position = checkpoints.position() or Position()
         if self.position.step:
             self._state, self._best = checkpoints.restore(state)

@@ -1,6 +1,6 @@
 """The jitted steps: written for one device and mapped over all of them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -48,6 +48,28 @@ def make_mesh(devices: int | None) -> Mesh:
     return Mesh(np.array(present[:count]), (_AXIS,), axis_types=(AxisType.Auto,))
 
 
+def leaf_name(path: tuple[Any, ...]) -> str:
+    # Flax's name for a variable's content differs between versions, so it is left out.
+    if getattr(path[-1], "name", None) in ("value", "raw_value"):
+        path = path[:-1]
+    return jax.tree_util.keystr(path, simple=True, separator=".")
+
+
+def _overwrite(params: Any, initial: Mapping[str, Any]) -> Any:
+    shapes = {leaf_name(path): x.shape for path, x in jax.tree_util.tree_leaves_with_path(params)}
+    for name, values in initial.items():
+        if shapes.get(name) != values.shape:
+            raise InputError(
+                f"Data.initial has {name} of shape {values.shape}, but the model has {shapes}."
+            )
+
+    def choose(path: tuple[Any, ...], own: Array) -> Array:
+        given = initial.get(leaf_name(path))
+        return own if given is None else jnp.where(jnp.isnan(given), own, given).astype(own.dtype)
+
+    return jax.tree_util.tree_map_with_path(choose, params)
+
+
 def _split(model: nnx.Module) -> tuple[Any, Weights]:
     graph, *parts = nnx.split(model, nnx.Param, ...)
     return graph, Weights(*parts)
@@ -75,15 +97,20 @@ class Stepper:
         self._score = jax.jit(self._over_devices(self._score_on_device))
         self._assess = jax.jit(self._over_devices(self._assess_on_device))
 
-    def initial_state(self, seed: int) -> TrainState:
-        state: TrainState = self._initialise(self.key(seed, "model"))
+    def initial_state(self, seed: int, initial: Mapping[str, Any] | None = None) -> TrainState:
+        state: TrainState = self._initialise(self.key(seed, "model"), dict(initial or {}))
         return state
 
-    def _first_state(self, key: Array) -> TrainState:
+    def place(self, batch: Batch) -> Batch:
+        placed: Batch = jax.device_put(batch, NamedSharding(self.mesh, _SPLIT))
+        return placed
+
+    def _first_state(self, key: Array, initial: Mapping[str, Any]) -> TrainState:
         model = self.task.build(self._info, nnx.Rngs(key))
         for mode in ("train", "eval"):
             getattr(model, mode)()
             self._graphs[mode], weights = _split(model)
+        weights = weights._replace(params=_overwrite(weights.params, initial))
         optimizer = self.task.optimizer().init(weights.params)
         # The model's keys are folded from small numbers.
         carried = self.task.init_state(self._info, jax.random.fold_in(key, 2**31 - 1))

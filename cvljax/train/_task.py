@@ -16,6 +16,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
+from cvljax.report import Section
 
 PRESETS = ("quick", "cpu", "paper")
 
@@ -42,6 +43,8 @@ class Data:
             never resumes on other data. The trainer checks dictionaries of arrays by itself.
         notes: What users should know about the data. They are printed and put in the report.
         assessed: For some splits, on how many of their first examples `Task.assess` runs.
+        initial: Starting values for some of the model's parameters, such as word vectors, by
+            their dotted path. Where one is NaN, the model's own stays.
     """
 
     splits: Mapping[str, Split | Mapping[str, Any]]
@@ -49,6 +52,26 @@ class Data:
     fingerprint: str = ""
     notes: Sequence[str] = ()
     assessed: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    initial: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trained:
+    """A stored run, as `Task.predict` and `Task.explain` get it.
+
+    Attributes:
+        model: The model, with the weights that did best on validation.
+        info: The run's `Data.info`.
+        data: Where its data is; `None` if it was generated.
+    """
+
+    model: Any
+    info: dict[str, Any]
+    data: Path | None
+
+
+Rows = Sequence[Mapping[str, Any]]
+"""A table of JSON values, with the same keys in each row."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,6 +148,8 @@ class Task(abc.ABC):
     """The validation metric that chooses the checkpoint."""
     maximize: ClassVar[bool] = False
     """Whether more of that metric is better."""
+    queries: ClassVar[Mapping[str, type]] = {}
+    """For "predict" and "explain", if the task has them, a dataclass whose fields are the flags."""
 
     method: str = ""
     """The training method."""
@@ -200,6 +225,18 @@ class Task(abc.ABC):
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
         """Grey or RGB images for the report, by title, from the model with the chosen weights."""
         return {}
+
+    def tables(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, Rows]:
+        """Tables for result.json and the report, by title, from the same model."""
+        return {}
+
+    def predict(self, trained: Trained, query: Any) -> Rows:
+        """The result of `cvljax predict`, for an instance of `queries["predict"]`."""
+        raise NotImplementedError
+
+    def explain(self, trained: Trained, query: Any) -> Sequence[Section]:
+        """The page of `cvljax explain`, for an instance of `queries["explain"]`."""
+        raise NotImplementedError
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
         """Warnings about the rows of metrics.jsonl so far. They are printed and reported."""

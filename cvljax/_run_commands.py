@@ -1,0 +1,54 @@
+"""The commands that use a stored run."""
+
+import argparse
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+from cvljax import _flags, report, train
+from cvljax._run_folder import write_text
+from cvljax.report._summary import as_table, summarize_results
+from cvljax.report._text import print_tables
+from cvljax.train._evaluate import query_type
+
+
+def evaluate(kind: type[train.Task], options: argparse.Namespace) -> None:
+    paths = {name: path for name in ("images", "weights") if (path := getattr(options, name))}
+    result = train.evaluate(kind, options.run, data=options.data, devices=options.devices, **paths)
+    if options.json:
+        print(json.dumps(result, indent=2))
+    else:
+        report.print_summary(summarize_results([result]))
+        print_tables(as_table(*each) for each in result["tables"].items() if each[1])
+
+
+def _parse(command: str, kind: type[train.Task], options: Any, arguments: list[str]) -> Any:
+    defaults, description = query_type(kind, command)(), f"For a run of {kind.name}."
+    options, query = _flags.parse(
+        f"cvljax {command} RUN", description, options, defaults, arguments
+    )
+    return options, dataclasses.asdict(query)
+
+
+def predict(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+    options, query = _parse("predict", kind, _flags.Predict(), arguments)
+    if options.out is not None:
+        # Fail now, not after the work.
+        options.out.parent.mkdir(parents=True, exist_ok=True)
+    rows = train.predict(kind, run, data=options.data, **query)
+    text = "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
+    if options.out is not None:
+        write_text(options.out, text)
+        print(f"Wrote {len(rows):,} rows to {options.out}")
+    elif options.json:
+        print(text, end="")
+    elif rows:
+        print_tables([as_table(str(run), rows)])
+
+
+def explain(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+    options, query = _parse("explain", kind, _flags.Explain(), arguments)
+    for section in train.explain(kind, run, options.out, data=options.data, **query):
+        print(section.title, *(f"  {paragraph}" for paragraph in section.text), sep="\n")
+    print(f"Page: {options.out}")

@@ -1,0 +1,145 @@
+"""The shortcut audit: which answers survive the loss of an input?"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from cvljax._arrays import batch_size, check_count, check_range
+
+# Fewer examples than this are never flagged, since their standard error is itself unreliable.
+_FEWEST = 20
+# An answer that is rarer than this among a type's does not lower its chance level.
+_STRAY = 0.02
+
+
+class Finding(NamedTuple):
+    """One type of question under one kind of replacement. Shares are from 0 to 1."""
+
+    type: Hashable
+    replaced: str
+    """The modality that was taken from another example."""
+    examples: int
+    survival: float
+    """How often the answer stayed the same."""
+    error: float
+    """The standard error of that."""
+    chance: float
+    """One over the number of answers that the model gives to this type; at most a half."""
+    flagged: bool
+
+
+def audit(
+    predict: Callable[[dict[str, Any]], Any],
+    inputs: Mapping[str, Any],
+    types: Sequence[Hashable] | NDArray[Any] | Array | None = None,
+    *,
+    key: Array,
+    partners: int = 4,
+    tolerance: float = 0.15,
+    batch: int = 256,
+) -> list[Finding]:
+    """Measure how often a model's answer survives replacing each modality by another example's.
+
+    An answer that survives the loss of the image came from the question. A type is flagged when
+    its survival, less two standard errors, is over `tolerance` of the way from chance to 1.
+    Audit on held-out examples of the training distribution, where the shortcut pays.
+
+    The audit needs no labels, so it cannot tell when another image happens to have the same
+    true answer. It runs on the host, not under `jit`.
+
+    Args:
+        predict: Maps a dictionary like `inputs` to answers `(batch,)` or scores
+            `(batch, answers)`. It is any function, jitted or not, and always gets `batch` rows.
+        inputs: One entry per modality: an array or a pytree with a leading axis. Entries are
+            replaced whole, so token ids will do, or row numbers for `predict` to look up.
+        types: Each example's type of question; by default all are one type, "all".
+        key: Draws the partners.
+        partners: Replacements per example. One that equals the original is not counted.
+        tolerance: In [0, 1); see above.
+        batch: The rows per call.
+
+    Returns:
+        One `Finding` per type and modality, the commonest type first.
+
+    Examples:
+        >>> inputs = {"question": np.arange(60) % 3, "image": np.arange(60)}
+        >>> found = audit(lambda x: x["question"], inputs, key=jax.random.key(0))
+        >>> [(each.replaced, each.survival, each.flagged) for each in found]
+        [('question', 0.0, False), ('image', 1.0, True)]
+    """
+    check_count(partners, "partners")
+    check_count(batch, "batch")
+    check_range(tolerance, "tolerance", 0, 1)
+    if not isinstance(inputs, Mapping):
+        raise ValueError("inputs must be a dictionary with one entry per modality.")
+    inputs = {name: jax.tree.map(np.asarray, entry) for name, entry in inputs.items()}
+    size = batch_size(inputs, "inputs")
+    labels = ["all"] * size if types is None else getattr(types, "tolist", lambda: list(types))()
+    if size < 2 or len(labels) != size:
+        raise ValueError(
+            f"There are {size} inputs and {len(labels)} types; both must be equal, and at least 2."
+        )
+    own = np.arange(size)
+
+    def answers(rows: Mapping[str, NDArray[Any]]) -> NDArray[Any]:
+        found = []
+        for start in range(0, size, batch):
+            part = np.minimum(start + np.arange(batch), size - 1)
+            given = np.asarray(
+                predict({n: _take(x, rows.get(n, own)[part]) for n, x in inputs.items()})
+            )
+            if given.ndim not in (1, 2) or len(given) != batch:
+                raise ValueError(
+                    f"predict must return ({batch},) or ({batch}, answers), not {given.shape}."
+                )
+            found.append(given.argmax(1) if given.ndim == 2 else given)
+        return np.concatenate(found)[:size]
+
+    factual, trials = answers({}), {}
+    offsets = np.asarray(jax.random.randint(key, (partners, size), 1, size))
+    for name, entry in inputs.items():
+        others = (own + offsets) % size
+        trials[name] = (
+            np.stack([answers({name: rows}) for rows in others], axis=1),
+            np.stack([_differs(entry, rows) for rows in others], axis=1),
+        )
+    groups: dict[Hashable, list[int]] = {}
+    for row, label in enumerate(labels):
+        groups.setdefault(label, []).append(row)
+    return [
+        _finding(label, name, factual[rows], changed[rows], counted[rows], tolerance)
+        for label, rows in sorted(groups.items(), key=lambda group: -len(group[1]))
+        for name, (changed, counted) in trials.items()
+        if counted[rows].any()
+    ]
+
+
+def _take(tree: Any, rows: NDArray[Any]) -> Any:
+    return jax.tree.map(lambda x: x[rows], tree)
+
+
+def _differs(tree: Any, rows: NDArray[Any]) -> NDArray[np.bool_]:
+    unequal = [(x != x[rows]).reshape(len(x), -1).any(1) for x in jax.tree.leaves(tree)]
+    return np.asarray(np.any(unequal, axis=0))
+
+
+def _finding(
+    label: Hashable,
+    name: str,
+    factual: NDArray[Any],
+    changed: NDArray[Any],
+    counted: NDArray[np.bool_],
+    tolerance: float,
+) -> Finding:
+    used = counted.any(1)
+    shares = np.mean((changed == factual[:, None])[used], axis=1, where=counted[used])
+    survival, error = float(shares.mean()), float(shares.std() / np.sqrt(len(shares)))
+    _, counts = np.unique(factual, return_counts=True)
+    chance = 1 / max(2, int(np.sum(counts >= _STRAY * len(factual))))
+    excess = (survival - 2 * error - chance) / (1 - chance)
+    flagged = len(shares) >= _FEWEST and excess > tolerance
+    return Finding(label, name, len(shares), survival, error, chance, flagged)

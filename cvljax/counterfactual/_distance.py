@@ -1,0 +1,26 @@
+"""Euclidean distances between examples."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cvljax._arrays import batch_size, is_float, widen
+
+
+def as_rows(tree: Any, name: str) -> Array:
+    """Each example's floating-point values in one row. Those that are not finite become zero."""
+    leaves = [x for x in map(jnp.asarray, jax.tree.leaves(tree)) if is_float(x)]
+    if not leaves:
+        raise ValueError(f"{name} has no floating-point values. Pass embeddings.")
+    size = batch_size(leaves, name)
+    rows = jnp.concatenate([widen(x).reshape(size, -1) for x in leaves], axis=1)
+    return jnp.where(jnp.isfinite(rows), rows, 0)
+
+
+def squared_distances(ours: Array, theirs: Array) -> Array:
+    # Centred, so that a common offset costs no digits.
+    ours, theirs = ours - theirs[0], theirs - theirs[0]
+    products = jnp.matmul(ours, theirs.T, precision=lax.Precision.HIGHEST)
+    return jnp.maximum(jnp.sum(ours**2, 1)[:, None] + jnp.sum(theirs**2, 1) - 2 * products, 0)

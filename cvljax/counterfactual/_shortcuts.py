@@ -1,0 +1,121 @@
+"""Objectives that read a counterfactual as evidence of a shortcut."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from cvljax._arrays import check_count, check_range, widen
+from cvljax.counterfactual._intervene import intervene
+from cvljax.counterfactual._problem import Problem, Scored, Terms
+from cvljax.counterfactual._search import search
+
+# Answers less likely than this count alike. Without it, those that never suit the question would
+# get so large an offset that the model would never learn to avoid them.
+_FLOOR = 0.02
+
+
+@dataclasses.dataclass(frozen=True)
+class RandImg:
+    """Add the probability of the observed answer, given another example's image, to the loss.
+
+    Attributes:
+        strength: The weight of that term. A large one inverts the prior.
+
+    References:
+        Teney et al. (2020), On the Value of Out-of-Distribution Testing: An Example of
+        Goodhart's Law, arXiv:2005.09241.
+    """
+
+    strength: float = 1.0
+
+    def __post_init__(self) -> None:
+        check_range(self.strength, "strength", 0)
+
+    def _terms(self, problem: Problem, key: Array) -> Terms:
+        index = problem.rows.draw_partners(key)
+        other, _ = problem.partners(dict.fromkeys(problem.factual, index))
+        plain = problem.unchanged()
+        penalty = self.strength * jnp.exp(problem.score(other).log_prob)
+        return Terms(plain.losses + penalty, plain.weights, jax.tree.map(jnp.zeros_like, plain.u))
+
+
+@dataclasses.dataclass(frozen=True)
+class Discount:
+    r"""Give the model no credit for answers that it would give without the image.
+
+    Each image is moved most of the way to some partners', and `search` adjusts each move to
+    take away what still supports the observed answer. The mean prediction there, $\tilde p$, is
+    what the question alone yields. The loss is
+
+    $$-\log p'(a) + s \, \tilde p(a), \quad
+      p'(a) \propto p(a \mid q, v) \, (\tilde p(a) + 0.02)^s$$
+
+    In $p'$ the counterfactual is frozen, so the model has to learn only what it lacks. The second
+    term is `RandImg`'s, on these counterfactuals. Prediction uses p alone.
+
+    Return a `Prediction` with `logits` if there are more than two answers. From a bare
+    log-probability, p' has only the observed answer against all the others, which gains less.
+
+    Attributes:
+        strength: s. At 0 this is ordinary training. More gives up accuracy where the shortcut
+            holds, for accuracy where it fails.
+        partners: Counterfactuals per example. Half of them come from an example with a
+            similar question, which shows that question's prior; the rest are drawn at random.
+        start: The u at which each search starts.
+        lam: As in `search`.
+        lr: As in `search`.
+        steps: As in `search`.
+    """
+
+    strength: float = 0.75
+    _: dataclasses.KW_ONLY
+    partners: int = 2
+    start: float = 0.2
+    lam: float = 1.0
+    lr: float = 0.1
+    steps: int = 1
+
+    def __post_init__(self) -> None:
+        for name in ("strength", "lam", "lr"):
+            check_range(getattr(self, name), name, 0)
+        check_range(self.start, "start", 0, 1)
+        check_count(self.partners, "partners")
+        check_count(self.steps, "steps", minimum=0)
+
+    def _terms(self, problem: Problem, key: Array) -> Terms:
+        plain = problem.unchanged()
+
+        def counterfactual(index: Array) -> tuple[Array, Array, dict[str, Array]]:
+            partner, masks = problem.partners(dict.fromkeys(problem.factual, index))
+            u = search(
+                lambda inputs: problem.score(inputs).log_prob,
+                problem.factual,
+                partner,
+                {name: self.start * ones for name, ones in plain.u.items()},
+                lam=self.lam,
+                lr=self.lr,
+                steps=self.steps,
+                partner_mask=masks,
+                unroll=self.steps <= 2,
+            ).u
+            scored = problem.score(intervene(problem.factual, partner, u, partner_mask=masks))
+            return jnp.exp(_log_probs(scored)), jnp.exp(widen(scored.log_prob)), u
+
+        index = problem.draw_partners(key, self.partners, similar=(self.partners + 1) // 2)
+        every, observed, u = jax.tree.map(lambda x: x.mean(0), jax.vmap(counterfactual)(index))
+        offsets, own = (
+            self.strength * jnp.log(lax.stop_gradient(p) + _FLOOR) for p in (every, observed)
+        )
+        # This turns -log p into -log p', and so needs neither the labels nor the loss's form.
+        change = jax.nn.logsumexp(_log_probs(problem.scored) + offsets, axis=-1) - own
+        change += self.strength * observed
+        return Terms(plain.losses + change.astype(plain.losses.dtype), plain.weights, u)
+
+
+def _log_probs(scored: Scored) -> Array:
+    if scored.logits is not None:
+        return jax.nn.log_softmax(widen(scored.logits))
+    own = jnp.minimum(widen(scored.log_prob), -1e-6)
+    return jnp.stack([own, jnp.log(-jnp.expm1(own))], axis=-1)
