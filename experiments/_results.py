@@ -29,6 +29,8 @@ def machine() -> dict[str, Any]:
 
 
 def save(name: str, result: dict[str, Any]) -> None:
-    path = RESULTS / f"{name}.json"
+    """A benchmark's figures on an accelerator get a file of their own."""
+    device = jax.default_backend()
+    path = RESULTS / f"{name}{'' if device == 'cpu' else f'-{device}'}.json"
     path.write_text(json.dumps({"machine": machine(), **result}, indent=1) + "\n")
     print(f"Wrote {path}")

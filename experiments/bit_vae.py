@@ -8,6 +8,15 @@ from cvljax.tasks import BitVectorVAE
 from experiments._table import Options, Row, rates, run_table
 
 METHODS = [method for method in BitVectorVAE.methods if method not in ("dense", "sparsemax")]
+# With --preset short, the whole table takes two hours of one core.
+SHORT: dict[str, Any] = {
+    "steps": 1000,
+    "batch_size": 16,
+    "eval_every": 500,
+    "evaluated": 256,
+    "scored": 64,
+    "samples": 256,
+}
 # Where the published settings for 128 bits differ from the preset, which is for 32.
 WIDE: dict[str, dict[str, Any]] = {
     "k-sparsemax": {"learning_rate": 1e-3},
@@ -20,6 +29,10 @@ WIDE: dict[str, dict[str, Any]] = {
 
 def main(options: Options) -> None:
     def row(method: str, bits: int, **settings: Any) -> Row:
+        if options.preset == "short":
+            return Row(
+                BitVectorVAE(method=method, bits=bits, **SHORT, **settings), rates(3e-3, 1e-2)
+            )
         if options.preset == "paper" and bits == 128:
             settings |= WIDE.get(method, {})
         task = BitVectorVAE.from_preset(options.preset, method=method, bits=bits, **settings)

@@ -32,13 +32,13 @@ PUBLISHED: Rows = {
     "q-adv": {"method": "q-adv"},
 }
 STRENGTHS = {
-    "discount": (0.25, 0.5, 0.75, 1.0, 1.5),
-    "randimg": (0.5, 1.0, 2.0, 4.0),
-    "product": (0.25, 0.5, 0.75, 1.0),
-    "lmh": (0.0, 0.1, 0.36),
+    "discount": (0.5, 1.0, 1.5),
+    "randimg": (0.5, 1.0, 2.0),
+    "product": (0.5, 0.75, 1.0),
+    "lmh": (0.0, 0.36),
 }
 # A step's cost in ordinary steps at the cpu preset, from experiments.vqa_benchmark.
-COSTS = {"erm": 1.0, "discount": 2.0, "randimg": 1.25, "product": 1.0, "lmh": 1.0}
+COSTS = {"erm": 1.0, "discount": 1.5, "randimg": 1.25, "product": 1.0, "lmh": 1.0}
 FRACTIONS = (0.1, 0.25, 0.5)
 
 

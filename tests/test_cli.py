@@ -50,7 +50,7 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         ("train vqaa", "There is no task 'vqaa'"),
         ("train absent:Task", "cannot be imported"),
         ("train json:loads", "no subclass of cvljax.train.Task"),
-        ("train vqa --method dense", "counterfactual, erm, mixup, posterior"),
+        ("train vqa --method dense", "discount, erm, counterfactual"),
         ("train vqa --preset slow", "no preset 'slow'"),
         ("train vqa --steps 0", "steps must be positive"),
         ("train vqa --dropout 1", "dropout must be in"),
@@ -60,7 +60,10 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         ("train semisup-vae --data .", "has no train-images-idx3-ubyte"),
         ("compare vqa --method erm", "--methods"),
         ("compare vqa --methods erm erm", "different methods"),
+        ("train vqa --blind", "Pass --method erm"),
         ("evaluate .", "not a run folder"),
+        ("predict . --question why", "not a run folder"),
+        ("split . --out ../sides", "has no questions"),
     ],
 )
 def test_bad_input_ends_with_status_2(command, message, tmp_path, monkeypatch, capsys):

@@ -1,8 +1,8 @@
 """Generated VQA with changing priors.
 
-A scene is a set of noisy region vectors, each showing one coloured shape. Every question has a
-favourite answer in `train` and `val`, another in `test`, and none in `balanced`. The scene
-always agrees with the answer, so only a model that leans on the question loses accuracy.
+A scene is a set of noisy region vectors, each a shape with a colour, a size and some dots. Every
+question has a favourite answer in `train` and `val`, another in `test`, and none in `balanced`.
+The scene always agrees with the answer, but its noise makes the favourite worth a bet.
 """
 
 import hashlib
@@ -14,13 +14,14 @@ from cvljax.data._question import Question, guess_question_type
 from cvljax.data._regions import Regions
 
 SHAPES = ("cube", "sphere", "cone", "ring", "star")
-COLOURS = ("red", "green", "blue", "yellow", "purple")
+# Each question, its answer type, and the values of the property that it asks for.
 _KINDS = (
-    ("what colour is the {}?", "other", COLOURS),
-    ("is there a {}?", "yes/no", ("no", "yes")),
-    ("how many {}s are there?", "number", ("0", "1", "2", "3")),
+    ("what colour is the {}?", "other", ("red", "green", "blue", "yellow", "purple")),
+    ("is the {} large?", "yes/no", ("no", "yes")),
+    ("how many dots are on the {}?", "number", ("0", "1", "2", "3")),
 )
-_OBJECTS, _WIDTH = 5, 16
+_CHOICES = np.array([len(SHAPES), *(len(values) for _, _, values in _KINDS)])
+_OBJECTS = 5
 
 
 def draw_answer(rng: np.random.Generator, choices: int, favourite: int, bias: float) -> int:
@@ -28,15 +29,12 @@ def draw_answer(rng: np.random.Generator, choices: int, favourite: int, bias: fl
     return (favourite + offset) % choices
 
 
-def _draw_scene(rng: np.random.Generator, kind: str, shape: int, answer: int) -> NDArray[np.int64]:
-    """Each object's shape and colour."""
-    shapes = (shape + rng.integers(1, len(SHAPES), _OBJECTS)) % len(SHAPES)
-    colours = rng.integers(0, len(COLOURS), _OBJECTS)
-    if kind == "other":
-        shapes[0], colours[0] = shape, answer
-    else:
-        shapes[:answer] = shape
-    return rng.permutation(np.stack([shapes, colours], axis=1))
+def _draw_scene(rng: np.random.Generator, shape: int, asked: int, answer: int) -> NDArray[np.int64]:
+    """Each object's shape and other properties. Only one object has `shape`."""
+    objects = rng.integers(0, _CHOICES, (_OBJECTS, len(_CHOICES)))
+    objects[:, 0] = (shape + rng.integers(1, len(SHAPES), _OBJECTS)) % len(SHAPES)
+    objects[0, [0, 1 + asked]] = shape, answer
+    return rng.permutation(objects)
 
 
 def generate_scenes(
@@ -59,8 +57,8 @@ def generate_scenes(
     scenes: list[NDArray[np.int64]] = []
     for name, (count, shift) in plan.items():
         for _ in range(count):
-            template, kind, answers = _KINDS[rng.integers(len(_KINDS))]
-            shape = int(rng.integers(len(SHAPES)))
+            asked, shape = int(rng.integers(len(_KINDS))), int(rng.integers(len(SHAPES)))
+            template, kind, answers = _KINDS[asked]
             if shift is None or bias is None:
                 choice = int(rng.integers(len(answers)))
             else:
@@ -68,12 +66,11 @@ def generate_scenes(
             text, answer = template.format(SHAPES[shape]), answers[choice]
             types, number = (kind, guess_question_type(text)), len(scenes)
             splits[name].append(Question(text, str(number), (answer,), answer, *types, number))
-            scenes.append(_draw_scene(rng, kind, shape, choice))
+            scenes.append(_draw_scene(rng, shape, asked, choice))
 
     objects = np.concatenate(scenes)
-    features = rng.normal(0, noise, (len(objects), _WIDTH)).astype(np.float32)
-    for column in (objects[:, 0], len(SHAPES) + objects[:, 1]):
-        features[np.arange(len(objects)), column] += 1
+    features = rng.normal(0, noise, (len(objects), _CHOICES.sum())).astype(np.float32)
+    features[np.arange(len(objects))[:, None], objects + np.cumsum(_CHOICES) - _CHOICES] += 1
     # The objects stand in a row.
     left = np.tile(np.arange(_OBJECTS, dtype=np.float32), len(scenes))
     boxes = np.stack([left, 0 * left, left + 1, 0 * left + _OBJECTS], axis=1) / _OBJECTS

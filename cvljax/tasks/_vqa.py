@@ -103,12 +103,15 @@ class VQA(VQALoss):
         require_positive(self, "max_gradient_norm")
         require_range(self, 0, math.inf, "final_rate_share", "weight_decay", "warm_steps")
 
-    def optimizer(self) -> optax.GradientTransformation:
+    def _rate(self, step: Any) -> Any:
         cosine = optax.cosine_decay_schedule(self.learning_rate, self.steps, self.final_rate_share)
         warm = optax.linear_schedule(0.2 if self.warm_steps else 1, 1, self.warm_steps or 1)
         drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(self.rate_drops, 0.1))
+        return cosine(step) * warm(step) * drops(step)
+
+    def optimizer(self) -> optax.GradientTransformation:
         update = {"adam": optax.adamw, "adamax": optax.adamaxw}[self.algorithm](
-            lambda step: cosine(step) * warm(step) * drops(step),
+            self._rate,
             weight_decay=self.weight_decay,
             mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
         )

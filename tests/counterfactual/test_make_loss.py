@@ -6,6 +6,7 @@ from flax import nnx
 
 from cvljax import counterfactual as cf
 from cvljax import expectation, sparsemax
+from cvljax.counterfactual._partners import GlobalBatch
 from tests.helpers import SHARED, SPLIT, close, normal, on_four_devices
 
 PARAMS = {"embed": normal(0, 5, 3), "out": normal(1, 3)}
@@ -85,7 +86,11 @@ def test_the_search_starts_from_the_posteriors_draw():
 
 @pytest.mark.parametrize(
     ("objective", "model"),
-    [(cf.Mixup(1.0), log_prob), (cf.Counterfactual(ordinary_steps=0, steps=2), latent_region)],
+    [
+        (cf.Mixup(1.0), log_prob),
+        (cf.Counterfactual(ordinary_steps=0, steps=2), latent_region),
+        (cf.Discount(), latent_region),
+    ],
 )
 def test_devices_and_padding_change_nothing(objective, model):
     padded = {name: np.concatenate([x, x[:3]]) for name, x in BATCH.items()}
@@ -116,6 +121,8 @@ def test_mistakes_are_named():
         cf.make_loss(encode, log_prob, "sgd")
     with pytest.raises(ValueError, match="modalities"):
         run(cf.make_loss(encode, log_prob, modalities=["sound"]))
+    with pytest.raises(ValueError, match="with modalities="):
+        run(cf.make_loss(lambda *a: dict(enumerate(encode(*a).values())), log_prob, "discount"))
     with pytest.raises(ValueError, match="one value per example"):
         run(cf.make_loss(encode, lambda *args: log_prob(*args).mean()))
 
@@ -134,3 +141,71 @@ def test_an_nnx_module_with_state_is_updated_by_the_factual_pass_alone():
     _, (_, info) = nnx.jit(nnx.grad(loss, has_aux=True))(model, state, KEY, x)
     close(info.weights, np.ones(6))
     close(norm.mean[...], 0.01 * x.mean(0))
+
+
+def three_answers(params, inputs, batch):
+    logits = inputs["question"] * inputs["image"].sum(1) * params["out"]
+    answer = batch["word"][:, None] % 3
+    return cf.Prediction(
+        jnp.take_along_axis(jax.nn.log_softmax(logits), answer, 1)[:, 0], logits=logits
+    )
+
+
+def test_randimg_and_discount_follow_their_formulas_for_two_examples():
+    pair = jax.tree.map(lambda x: x[:2], BATCH)
+
+    def predict(params, u):
+        inputs = encode(params, pair)
+        image = u * inputs["image"] + (1 - u) * inputs["image"][::-1]
+        return jax.nn.softmax(three_answers(params, {**inputs, "image": image}, pair).logits)
+
+    def randimg(params):
+        return jnp.mean(2 * jnp.diag(predict(params, 0)) - jnp.log(jnp.diag(predict(params, 1))))
+
+    def discount(params, u):
+        other = predict(params, u[:, None, None])
+        joint = predict(params, 1) * (jax.lax.stop_gradient(other) + 0.02) ** 2
+        return jnp.mean(2 * jnp.diag(other) - jnp.log(jnp.diag(joint) / joint.sum(1)))
+
+    def found(objective):
+        return run(jax.jit(cf.make_loss(encode, three_answers, objective)), pair)
+
+    close(found(cf.RandImg(2.0))[:2], jax.value_and_grad(randimg)(PARAMS), atol=1e-5)
+    value, grads, _, info = found(cf.Discount(2.0))
+    slopes = jax.grad(lambda u: jnp.log(jnp.diag(predict(PARAMS, u[:, None, None]))).sum())
+    close(info.u, {"image": np.clip(0.2 + 0.1 * (0.4 - slopes(jnp.full(2, 0.2))), 0, 1)})
+    close((value, grads), jax.value_and_grad(discount)(PARAMS, info.u["image"]), atol=1e-5)
+
+
+def test_similar_partners_are_other_real_rows_with_the_same_question():
+    question, real = np.arange(16) % 4, np.arange(16) < 12
+    index = GlobalBatch(jnp.asarray(real), None).draw_similar(KEY, jnp.eye(4)[question], 2)[:, :12]
+    assert (question[index] == question[:12]).all()
+    assert (index < 12).all()
+    assert all(len({row, *index[:, row].tolist()}) == 3 for row in range(12))
+
+
+@pytest.mark.parametrize("objective", [cf.Counterfactual(ordinary_steps=0), cf.Discount(steps=10)])
+def test_the_ascent_repeats_no_encoder_and_takes_no_parameter_gradient(objective):
+    """The encoder is the only sine, and only the weights have the shape (3, 7)."""
+
+    def encoder(w, batch):
+        return {"image": jnp.sin(batch @ w @ w.T)}
+
+    loss = cf.make_loss(encoder, lambda w, x, batch: -jnp.tanh(x["image"] @ w).sum(1), objective)
+    traced = jax.make_jaxpr(jax.grad(loss, has_aux=True))(
+        normal(0, 3, 7), cf.init_state(), KEY, normal(1, 5, 3)
+    )
+
+    def equations(jaxpr):
+        for equation in jaxpr.eqns:
+            yield equation
+            for inner in jax.tree.leaves(equation.params):
+                yield from equations(inner) if hasattr(inner, "eqns") else ()
+
+    (ascent,) = (
+        e for e in equations(traced) if e.primitive.name == "scan" and e.params["length"] == 10
+    )
+    products = [e for e in equations(ascent.params["jaxpr"]) if e.primitive.name == "dot_general"]
+    assert sorted(e.outvars[0].aval.shape[-2:] for e in products) == [(5, 3), (5, 7)]
+    assert sum(e.primitive.name == "sin" for e in equations(traced)) == 1

@@ -48,7 +48,7 @@ def test_a_single_answer_is_an_exact_match_of_sets():
 
 def test_encoding_gives_every_listed_answer_its_official_credit():
     groups = [("2",) * 7 + ("two", "3", "3"), ("3",) * 10, ("b, c",), ("c,b",), ("rare",)]
-    questions = [Question("How many?", "1", answers, answers[0], "other") for answers in groups]
+    questions = [Question("How many?", "1", answers, answers[0], "other", "") for answers in groups]
     answers = list_answers(questions[:4], 1)
     assert answers == ["2", "3", "b, c"]
     arrays = encode(questions, list_words(questions, 1), answers, width=3)

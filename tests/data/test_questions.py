@@ -28,7 +28,9 @@ def test_vqa_cp_gets_a_validation_split_of_unseen_images(tmp_path):
     splits, _ = read(tmp_path)
     assert {name: len(each) for name, each in splits.items()} == {"train": 54, "val": 6, "test": 20}
     assert not images(splits["train"]) & images(splits["val"])
-    assert splits["test"][0] == Question("What color is it?", "30", ("red",) * 10, "red", "other")
+    assert splits["test"][0] == Question(
+        "What color is it?", "30", ("red",) * 10, "red", "other", "what color", 300
+    )
 
 
 def test_vqa_v2_under_its_official_names_in_any_order_and_encoding(tmp_path):
@@ -111,8 +113,8 @@ def test_cut_short_and_missing_json_files(tmp_path):
 def test_ordinary_variations_of_a_table(tmp_path, text):
     (tmp_path / "q.csv").write_bytes(text.encode())
     assert read_question_table(File(tmp_path / "q.csv")) == [
-        Question("what is it", "image1", ("cup, pen",), "cup, pen", "other"),
-        Question("how many", "image2", ("2",), "2", "number"),
+        Question("what is it", "image1", ("cup, pen",), "cup, pen", "other", "what is"),
+        Question("how many", "image2", ("2",), "2", "number", "how many"),
     ]
 
 

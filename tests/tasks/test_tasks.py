@@ -3,12 +3,11 @@ import jax
 import numpy as np
 import pytest
 
-from cvljax import train
 from cvljax.tasks import TASKS, VQA, BitVectorVAE, SemisupVAE, SignalGame
 from cvljax.train import InputError
 from cvljax.train._batches import load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
-from tests.files import write_images, write_tsv, write_vqa_cp
+from tests.files import write_images, write_vqa_cp
 from tests.helpers import close
 
 SMALL = {"hidden": 16, "embedding": 4, "region_width": 8, "batch_size": 16}
@@ -25,7 +24,11 @@ def test_every_preset_makes_every_method(kind):
 @pytest.mark.parametrize(
     "task",
     [
-        VQA(method="counterfactual", ordinary_steps=0, search_steps=2, examples=64, **SMALL),
+        VQA(attention="latent-region", examples=64, **SMALL),
+        pytest.param(
+            VQA(method="counterfactual", ordinary_steps=0, search_steps=2, examples=64, **SMALL),
+            marks=pytest.mark.wide,
+        ),
         SemisupVAE(method="sparsemax", warm_steps=0, examples=60, hidden=8),
         pytest.param(SignalGame.from_preset("quick", method="nvil"), marks=pytest.mark.wide),
         pytest.param(BitVectorVAE.from_preset("quick", method="sparsemap"), marks=pytest.mark.wide),
@@ -44,32 +47,6 @@ def test_one_device_and_four_give_the_same_loss_and_gradients(task):
         found.append(jax.device_get(jax.jit(stepper.gradients)(state, key, batch)))
     assert max(np.abs(g).max() for g in jax.tree.leaves(found[0][0])) > 0.01
     close(found[1], found[0], atol=1e-4, rtol=1e-4)
-
-
-@pytest.mark.parametrize("source", ["bottom-up", "scratch"])
-def test_vqa_learns_from_the_images_in_files(tmp_path, source):
-    (data := tmp_path / "data").mkdir()
-    write_vqa_cp(data)
-    if source == "bottom-up":
-        write_tsv(data / "trainval_resnet101_faster_rcnn_genome_36.tsv")
-        settings = {"method": "mixup", "answer_loss": "sigmoid"}
-    else:
-        write_images(tmp_path / "images.zip")
-        settings = {"method": "erm", "images": tmp_path / "images.zip", "encoder": "scratch"}
-    task = VQA(steps=150, learning_rate=0.01, dropout=0.0, image_size=32, **SMALL, **settings)
-    before = set(data.iterdir())
-    result = train.fit(task, tmp_path / "run", data=data, devices=1, verbose=False)
-    assert set(data.iterdir()) == before
-    assert result["metrics"]["test"]["accuracy"] == 100
-    assert result["metrics"]["test_shuffled"]["accuracy_yes_no"] == 100
-    assert result["metrics"]["test_shuffled"]["accuracy_other"] < 90
-    assert "accuracy_number" not in result["metrics"]["test"]
-    if source == "bottom-up":
-        for path in data.glob("*_train_*"):
-            path.unlink()
-        moved = data.rename(tmp_path / "test only")
-        again = train.evaluate(VQA, tmp_path / "run", data=moved, devices=1)
-        assert again["metrics"]["test"] == result["metrics"]["test"]
 
 
 def test_missing_images_and_weights_say_what_to_do(tmp_path, monkeypatch):

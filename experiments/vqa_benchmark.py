@@ -1,0 +1,73 @@
+"""What each VQA method's training step costs, in ordinary steps."""
+
+import functools
+from concurrent import futures
+from typing import Any
+
+import jax
+import numpy as np
+import tyro
+
+from cvljax.tasks import VQA
+from cvljax.train._batches import load, make_batch
+from cvljax.train._steps import Stepper, make_mesh
+from experiments._results import save
+from experiments._timing import race
+
+# Every step of +P and +C is a reweighted one here. By default only every other one is.
+PLUS_C = {"method": "counterfactual", "ordinary_steps": 0}
+ROWS: dict[str, dict[str, Any]] = {
+    **{method: {"method": method} for method in ("erm", "discount", "randimg", "product", "lmh")},
+    "counterfactual": PLUS_C,
+    "counterfactual, mixed after the GRU": {**PLUS_C, "mix": "encoding"},
+    "counterfactual, images alone": {**PLUS_C, "intervene_on": "image"},
+}
+
+
+def real_shapes(size: int) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Random examples shaped like VQA-CP v2's, and their `Data.info`."""
+    rng, scores = np.random.default_rng(0), np.zeros((size, 10), np.float32)
+    scores[:, 0] = 1
+    examples = {
+        "tokens": rng.integers(2, 16_000, (size, 14), np.int32),
+        "answers": rng.integers(0, 3000, (size, 10), np.int32),
+        "scores": scores,
+        "answer_type": np.zeros(size, np.int32),
+        "regions": rng.standard_normal((size, 36, 2048), np.float32),
+        "region_mask": np.ones((size, 36), bool),
+    }
+    sizes = {"words": [""] * 16_000, "answers": [""] * 3000}
+    return examples, {"source": "bottom-up", "mean": [0] * 2048, "scale": [1] * 2048, **sizes}
+
+
+def main(preset: str = "cpu", rounds: int = 7) -> None:
+    """With paper, the data has VQA-CP v2's shapes; otherwise it is the generated scenes."""
+    base = VQA.from_preset(preset, examples=512)
+    data = load(base, None)
+    batch, info = (
+        make_batch(data.splits["train"], np.arange(base.batch_size), base.batch_size),
+        data.info,
+    )
+    if preset == "paper":
+        examples, info = real_shapes(base.batch_size)
+        batch = batch._replace(examples=examples)
+    batch = jax.device_put(batch)
+
+    def prepare(settings: dict[str, Any]) -> Any:
+        stepper = Stepper(VQA.from_preset(preset, **settings), info, make_mesh(1))
+        arguments = stepper.initial_state(0), stepper.key(0, "training"), batch
+        return functools.partial(
+            jax.jit(stepper._next_state).lower(*arguments).compile(), *arguments
+        )
+
+    with futures.ThreadPoolExecutor() as pool:
+        steps = dict(zip(ROWS, pool.map(prepare, ROWS.values()), strict=True))
+    times = race(steps, rounds)
+    rows = {name: {"ms": ms, "ordinary steps": ms / times["erm"]} for name, ms in times.items()}
+    for name, row in rows.items():
+        print(f"{name:40}{row['ms']:10.2f} ms{row['ordinary steps']:8.2f}")
+    save(f"vqa-benchmark-{preset}", {"rows": rows})
+
+
+if __name__ == "__main__":
+    tyro.cli(main, description=__doc__)
