@@ -32,5 +32,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) -e '.[dev]'
+	@# uv is minutes quicker, but does not read pip's settings, such as a mirror.
+	($(INSTALL) uv && $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt \
+		-e '.[dev]') || $(INSTALL) -e '.[dev]'
 	touch $(VENV)/.installed $@

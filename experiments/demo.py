@@ -15,7 +15,7 @@ def main() -> None:
     print("1. VQA on generated scenes. Each question's usual answer changes in the test split.")
     small = {"steps": 1000, "hidden": 48, "embedding": 16, "region_width": 0, "dropout": 0.0}
     small |= {"learning_rate": 0.01, "eval_every": 250}
-    methods = ("erm", "mixup", "posterior", "counterfactual")
+    methods = ("erm", "counterfactual", "discount")
     tasks = [VQA(method=method, examples=4000, **small) for method in methods]
     report.print_summary(train.compare(tasks, out / "vqa", seeds=SEEDS))
 

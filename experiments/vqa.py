@@ -32,7 +32,7 @@ PUBLISHED: Rows = {
     "q-adv": {"method": "q-adv"},
 }
 STRENGTHS = {
-    "discount": (0.5, 1.0, 1.5),
+    "discount": (0.5, 0.75, 1.0, 1.5),
     "randimg": (0.5, 1.0, 2.0),
     "product": (0.5, 0.75, 1.0),
     "lmh": (0.0, 0.36),
@@ -45,7 +45,7 @@ FRACTIONS = (0.1, 0.25, 0.5)
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     table: tyro.conf.Positional[
-        Literal["shift", "curve", "vqa-cp", "vqa-v2", "modalities", "fraction", "sparse"]
+        Literal["shift", "curve", "methods", "vqa-cp", "vqa-v2", "modalities", "fraction", "sparse"]
     ]
     data: Path | None = None
     """Your files, or the word digits; generated scenes by default."""
@@ -79,6 +79,10 @@ def rows_of(table: str, steps: int) -> Rows:
     return {
         "shift": both,
         "curve": {"erm longer": equal_compute("erm"), **curves},
+        "methods": {
+            **{method: {"method": method} for method in VQA.methods[:5]},
+            "erm blind": {**ERM, "blind": True},
+        },
         "vqa-cp": {
             **PUBLISHED,
             **ABLATION,
@@ -119,7 +123,7 @@ def run_row(task: VQA, data: Path | None, folder: Path, seeds: int) -> dict[str,
         for name in names
     }
     audit = next(iter(runs[0].result()["tables"].values()))
-    flagged = [each["type"] for each in audit if each["leans on"]]
+    flagged = [each["type"] for each in audit if each["shortcut"] == "yes"]
     return {"machine": machine(), **row, "training": training, "flagged at seed 0": flagged}
 
 

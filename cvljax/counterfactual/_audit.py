@@ -48,8 +48,9 @@ def audit(
     its survival, less two standard errors, is over `tolerance` of the way from chance to 1.
     Audit on held-out examples of the training distribution, where the shortcut pays.
 
-    The audit needs no labels, so it cannot tell when another image happens to have the same
-    true answer. It runs on the host, not under `jit`.
+    The audit needs no labels, so it cannot tell when a replacement leaves the true answer as it
+    was. That is common for a new question about a simple image. It runs on the host, not under
+    `jit`.
 
     Args:
         predict: Maps a dictionary like `inputs` to answers `(batch,)` or scores

@@ -69,7 +69,7 @@ class Discount:
         steps: As in `search`.
     """
 
-    strength: float = 1.0
+    strength: float = 0.75
     _: dataclasses.KW_ONLY
     partners: int = 2
     start: float = 0.2

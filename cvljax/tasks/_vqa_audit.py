@@ -39,11 +39,11 @@ def audit_rows(model: Model, examples: Examples, batch: int) -> list[dict[str, A
     )
     table: dict[Any, dict[str, Any]] = {}
     for found in findings:
-        empty = {"new image": None, "new question": None, "leans on": ""}
+        empty = {"new image": None, "new question": None, "shortcut": "no"}
         known = {"type": found.type, "questions": found.examples, "by chance": 100 * found.chance}
         row = table.setdefault(found.type, {**known, **empty})
         row[f"new {found.replaced}"] = 100 * found.survival
-        if found.flagged:
-            kept = "the question" if found.replaced == "image" else "the image"
-            row["leans on"] = "either one" if row["leans on"] else kept
+        # An image offers few answers, so even a sound model often keeps one for a new question.
+        if found.flagged and found.replaced == "image":
+            row["shortcut"] = "yes"
     return list(table.values())

@@ -37,7 +37,7 @@ class VQALoss(VQANetwork):
     methods: ClassVar[tuple[str, ...]] = ("discount", "erm", *_MIXING, "randimg", *_WITH_EXPERT)
 
     strength: float | None = None
-    """How hard discount (1), randimg (1), product (0.5), lmh (0.36) or q-adv (0.1) presses."""
+    """How hard discount (0.75), randimg (1), product (0.5), lmh (0.36) or q-adv (0.1) presses."""
     partners: int = cf.Discount.partners
     """discount: counterfactual images per question."""
     entropy_weight: float = 0.1

@@ -41,7 +41,7 @@ def test_nearest_matches_scipy_far_from_the_origin():
 
 
 def colours(seed, bias, shift=0, size=3000):
-    """Four answers, of which each of four questions favours one, and a noisy view of the right one."""
+    """Each of four questions favours an answer. The image is a noisy view of the right one."""
     rng = np.random.default_rng(seed)
     question = rng.integers(4, size=size)
     answer = (question + shift + (rng.random(size) > bias) * rng.integers(1, 4, size)) % 4
@@ -103,5 +103,5 @@ def test_discount_trades_a_little_accuracy_for_much_under_a_shift():
         return np.array([100 * np.mean(logits(w, x).argmax(1) == x["answer"]) for x in splits])
 
     same, shifted, balanced = accuracies("discount") - accuracies("erm")
-    assert same > -4
-    assert min(shifted, balanced) > 5
+    assert shifted > max(10, -3 * same)
+    assert balanced > 5

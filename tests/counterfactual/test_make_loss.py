@@ -88,8 +88,8 @@ def test_the_search_starts_from_the_posteriors_draw():
     ("objective", "model"),
     [
         (cf.Mixup(1.0), log_prob),
-        (cf.Counterfactual(ordinary_steps=0, steps=2), latent_region),
-        (cf.Discount(), latent_region),
+        (cf.Discount(), log_prob),
+        pytest.param(cf.Counterfactual(ordinary_steps=0), latent_region, marks=pytest.mark.wide),
     ],
 )
 def test_devices_and_padding_change_nothing(objective, model):

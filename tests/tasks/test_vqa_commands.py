@@ -85,7 +85,7 @@ def test_a_run_on_pictures_explains_a_new_one(tmp_path):
     write_images(tmp_path / "images.zip")
     fit(tmp_path, method="mixup", images=tmp_path / "images.zip", encoder="scratch")
     Image.new("RGB", (50, 20), "blue").save(photo := tmp_path / "photo.png")
-    page, question = tmp_path / "pages" / "why.html", "What color is <b>it</b>?"
+    page, question = tmp_path / "pages" / "why.html", "What <color> is it?"
     answer, regions, image, *_ = train.explain(
         VQA, tmp_path / "run", page, question=question, image=photo
     )
@@ -93,8 +93,8 @@ def test_a_run_on_pictures_explains_a_new_one(tmp_path):
     assert regions.tables["The heaviest"] == [{"region": 0, "weight": 1}]
     assert "changes the answer to red" in image.text[0]
     assert len(image.figures) == len(image.tables["The nearest real images"]) == 4
-    assert "&lt;b&gt;it" in page.read_text("utf-8")
-    assert "<b>" not in page.read_text("utf-8")
+    assert "&lt;color&gt;" in page.read_text("utf-8")
+    assert "<color>" not in page.read_text("utf-8")
 
 
 def write_table(folder, order=slice(None)):
