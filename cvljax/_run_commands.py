@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cvljax import _flags, report, train
+from cvljax._errors import InputError
 from cvljax._run_folder import write_text
 from cvljax.report._summary import as_table, summarize_results
 from cvljax.report._text import print_tables
@@ -28,14 +29,16 @@ def _parse(command: str, kind: type[train.Task], options: Any, arguments: list[s
     options, query = _flags.parse(
         f"cvljax {command} RUN", description, options, defaults, arguments
     )
+    if options.out is not None:
+        # Fail now, not after the work.
+        if options.out.is_dir():
+            raise InputError(f"--out must name a file, but {options.out} is a folder.")
+        options.out.parent.mkdir(parents=True, exist_ok=True)
     return options, dataclasses.asdict(query)
 
 
 def predict(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
     options, query = _parse("predict", kind, _flags.Predict(), arguments)
-    if options.out is not None:
-        # Fail now, not after the work.
-        options.out.parent.mkdir(parents=True, exist_ok=True)
     rows = train.predict(kind, run, data=options.data, **query)
     text = "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
     if options.out is not None:

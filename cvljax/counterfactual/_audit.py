@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from cvljax._arrays import batch_size, check_count, check_range
 
 # Fewer examples than this are never flagged, since their standard error is itself unreliable.
-_FEWEST = 20
-# An answer that is rarer than this among a type's does not lower its chance level.
-_STRAY = 0.02
+FEWEST = 20
+# The answers beyond this share of a type's are strays, which do not lower its chance level.
+_USUAL = 0.95
 
 
 class Finding(NamedTuple):
@@ -28,7 +28,7 @@ class Finding(NamedTuple):
     error: float
     """The standard error of that."""
     chance: float
-    """One over the number of answers that the model gives to this type; at most a half."""
+    """One over the number of answers that make up 95% of this type's; at most a half."""
     flagged: bool
 
 
@@ -49,8 +49,8 @@ def audit(
     Audit on held-out examples of the training distribution, where the shortcut pays.
 
     The audit needs no labels, so it cannot tell when a replacement leaves the true answer as it
-    was. That is common for a new question about a simple image. It runs on the host, not under
-    `jit`.
+    was. So a perfect model is flagged too if one answer is right for most images, or for most
+    questions about a simple image. It runs on the host, not under `jit`.
 
     Args:
         predict: Maps a dictionary like `inputs` to answers `(batch,)` or scores
@@ -93,11 +93,7 @@ def audit(
             given = np.asarray(
                 predict({n: _take(x, rows.get(n, own)[part]) for n, x in inputs.items()})
             )
-            if given.ndim not in (1, 2) or len(given) != batch:
-                raise ValueError(
-                    f"predict must return ({batch},) or ({batch}, answers), not {given.shape}."
-                )
-            found.append(given.argmax(1) if given.ndim == 2 else given)
+            found.append(_as_answers(given, batch))
         return np.concatenate(found)[:size]
 
     factual, trials = answers({}), {}
@@ -117,6 +113,20 @@ def audit(
         for name, (changed, counted) in trials.items()
         if counted[rows].any()
     ]
+
+
+def _as_answers(given: NDArray[Any], batch: int) -> NDArray[Any]:
+    if given.shape == (batch,) and given.dtype.kind in "biuUSO":
+        return given
+    if given.ndim != 2 or len(given) != batch or given.shape[1] < 2:
+        raise ValueError(
+            f"predict must return whole answers of shape ({batch},), or scores of shape "
+            f"({batch}, 2 or more), not {given.dtype} of shape {given.shape}. "
+            "Compare a single score with its threshold."
+        )
+    if np.isnan(given).any():
+        raise ValueError("predict returned NaN.")
+    return np.asarray(given.argmax(1))
 
 
 def _take(tree: Any, rows: NDArray[Any]) -> Any:
@@ -140,7 +150,7 @@ def _finding(
     shares = np.mean((changed == factual[:, None])[used], axis=1, where=counted[used])
     survival, error = float(shares.mean()), float(shares.std() / np.sqrt(len(shares)))
     _, counts = np.unique(factual, return_counts=True)
-    chance = 1 / max(2, int(np.sum(counts >= _STRAY * len(factual))))
+    chance = 1 / max(2, 1 + int(np.sum(np.cumsum(np.sort(counts)[::-1]) < _USUAL * len(factual))))
     excess = (survival - 2 * error - chance) / (1 - chance)
-    flagged = len(shares) >= _FEWEST and excess > tolerance
+    flagged = len(shares) >= FEWEST and excess > tolerance
     return Finding(label, name, len(shares), survival, error, chance, flagged)

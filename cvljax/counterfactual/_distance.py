@@ -10,16 +10,17 @@ from cvljax._arrays import batch_size, is_float, widen
 
 
 def as_rows(tree: Any, name: str) -> Array:
-    """Each example's floating-point values in one row. Those that are not finite become zero."""
+    """Each example's floating-point values in one row."""
     leaves = [x for x in map(jnp.asarray, jax.tree.leaves(tree)) if is_float(x)]
     if not leaves:
         raise ValueError(f"{name} has no floating-point values. Pass embeddings.")
     size = batch_size(leaves, name)
-    rows = jnp.concatenate([widen(x).reshape(size, -1) for x in leaves], axis=1)
-    return jnp.where(jnp.isfinite(rows), rows, 0)
+    return jnp.concatenate([widen(x).reshape(size, -1) for x in leaves], axis=1)
 
 
 def squared_distances(ours: Array, theirs: Array) -> Array:
+    """Between all pairs, roughly. Values that are not finite count as zero."""
+    ours, theirs = (jnp.where(jnp.isfinite(x), x, 0) for x in (ours, theirs))
     # Centred, so that a common offset costs no digits.
     ours, theirs = ours - theirs[0], theirs - theirs[0]
     products = jnp.matmul(ours, theirs.T, precision=lax.Precision.HIGHEST)

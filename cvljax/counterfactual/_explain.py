@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from cvljax._arrays import batch_size, check_count
 from cvljax._tracing import hoist, vary
-from cvljax.counterfactual._distance import as_rows, squared_distances
+from cvljax.counterfactual._distance import as_rows
 from cvljax.counterfactual._intervene import Modalities, check_inputs, mix
 
 
@@ -19,7 +19,7 @@ class Flip(NamedTuple):
 
     found: Bool[Array, " batch"]
     u: Float[Array, " batch"]
-    """The largest u found at which the answer differs; 0 where none is."""
+    """The largest u found at which the answer differs; 0 where none is, NaN where a score is."""
     answer: Int[Array, " batch"]
     """The answer at `u`."""
 
@@ -64,12 +64,13 @@ def flip(
         scores = logits(mix(factual, partner, dict.fromkeys(factual, u), masks))
         if jnp.ndim(scores) != 2 or len(scores) != len(u):
             raise ValueError(f"logits must return ({len(u)}, answers), not {jnp.shape(scores)}.")
-        return jnp.argmax(scores, axis=-1)
+        return jnp.where(jnp.isnan(scores).any(-1), -1, jnp.argmax(scores, axis=-1))
 
     model = hoist(likeliest, ones)
     consts = [lax.stop_gradient(c) for c in model.consts]
     answers = lax.map(lambda u: model.call(consts, u * ones), jnp.linspace(1, 0, grid + 1))
-    changed = answers != answers[0]
+    broken = jnp.any(answers < 0, axis=0)
+    changed = (answers != answers[0]) & ~broken
     first, found = jnp.argmax(changed, axis=0), jnp.any(changed, axis=0)
 
     def halve(carry: tuple[Array, Array], width: Array) -> tuple[tuple[Array, Array], None]:
@@ -80,7 +81,8 @@ def flip(
 
     start = jnp.where(found, 1 - first / grid, 0), jnp.take_along_axis(answers, first[None], 0)[0]
     widths = 0.5 ** jnp.arange(1, bisections + 1) / grid
-    return Flip(found, *lax.scan(halve, vary(start, model.axes), widths)[0])
+    (u, answer), _ = lax.scan(halve, vary(start, model.axes), widths)
+    return Flip(found, jnp.where(broken, jnp.nan, u), answer)
 
 
 def nearest(
@@ -89,7 +91,8 @@ def nearest(
     """The indices of the k candidates closest to each query, and their Euclidean distances.
 
     Both arguments are arrays or pytrees with a leading axis, such as the encodings of
-    counterfactuals and of real examples. Only floating-point leaves count.
+    counterfactuals and of real examples. Only floating-point leaves count. A NaN distance comes
+    last.
 
     Examples:
         >>> index, distance = nearest(jnp.array([[4.0]]), jnp.array([[0.0], [9.0], [3.0]]), k=2)
@@ -103,6 +106,10 @@ def nearest(
             f"candidates must be at least k = {k} rows of {ours.shape[1]} numbers, like the "
             f"queries, but are {len(theirs)} of {theirs.shape[1]}."
         )
-    _, index = lax.top_k(-squared_distances(ours, theirs), k)
-    # The products that ranked them lose the digits of a small distance.
-    return index, jnp.linalg.norm(ours[:, None] - theirs[index], axis=-1)
+
+    def closest(query: Array) -> tuple[Array, Array]:
+        distances = jnp.linalg.norm(query - theirs, axis=-1)
+        _, index = lax.top_k(jnp.where(jnp.isnan(distances), -jnp.inf, -distances), k)
+        return index, distances[index]
+
+    return lax.map(closest, ours)

@@ -1,5 +1,6 @@
 """Eq. 2: mix each input with a partner."""
 
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -111,6 +112,23 @@ def without_padding(key: str, entry: Any, mask: Any) -> list[Array]:
         jnp.where(expand_like(real, x), x, 0) if real is not None and is_float(x) else x
         for x, real in zip(leaves, _leaf_masks(key, entry, mask), strict=True)
     ]
+
+
+def fill_padding(key: str, entry: Any, mask: Any) -> Any:
+    """One modality, with its real positions repeated over the padding of the leaves that mix."""
+
+    def fill(x: Array, real: Array | None) -> Array:
+        if real is None or not is_float(x):
+            return x
+        real = real.reshape(len(real), -1)
+        places, count = jnp.arange(real.shape[1]), real.sum(1, keepdims=True)
+        rank = jnp.cumsum(real, axis=1) - 1
+        wanted = jnp.where(real, rank, places % jnp.maximum(count, 1))
+        source = jnp.sum(rank[:, None] < wanted[..., None], axis=-1) % len(places)
+        return jax.vmap(operator.getitem)(x.reshape(*real.shape, -1), source).reshape(x.shape)
+
+    filled = map(fill, without_padding(key, entry, mask), _leaf_masks(key, entry, mask))
+    return jax.tree.unflatten(jax.tree.structure(entry), filled)
 
 
 def mix(

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from cvljax._arrays import is_float
 from cvljax.counterfactual._distance import as_rows
-from cvljax.counterfactual._intervene import without_padding
+from cvljax.counterfactual._intervene import fill_padding, without_padding
 from cvljax.counterfactual._partners import GlobalBatch
 from cvljax.counterfactual._posterior import BetaPosterior
 
@@ -30,6 +30,8 @@ class Prediction(NamedTuple):
     """Anything else. That of the factual inputs comes back as `info.aux`."""
     logits: Float[Array, "batch answers"] | None = None
     """The scores of all answers, for `Discount`."""
+    sigmoid: bool = False
+    """Whether `loss` is a sum of binary cross-entropies on those scores, not a softmax's."""
 
 
 class Scored(NamedTuple):
@@ -40,11 +42,12 @@ class Scored(NamedTuple):
     correct: Array
     aux: Any
     logits: Array | None
+    sigmoid: bool
 
 
 def complete(output: Prediction | Array, batch: int) -> Scored:
     given = output if isinstance(output, Prediction) else Prediction(output)
-    log_prob, loss, correct, aux, logits = given
+    log_prob, loss, correct, aux, logits, sigmoid = given
     if logits is not None and (jnp.ndim(logits) != 2 or len(logits) != batch):
         raise ValueError(f"logits must have shape ({batch}, answers), not {jnp.shape(logits)}.")
     for name, value in {"log_prob": log_prob, "loss": loss, "correct": correct}.items():
@@ -57,6 +60,7 @@ def complete(output: Prediction | Array, batch: int) -> Scored:
         jnp.exp(log_prob) > 0.5 if correct is None else correct,
         aux,
         logits,
+        sigmoid and logits is not None,
     )
 
 
@@ -95,6 +99,11 @@ class Problem:
             {name: self.rows.take(entry, index[name]) for name, entry in self.factual.items()},
             {n: self.rows.take(self.masks[n], index[n]) for n in self.factual if n in self.masks},
         )
+
+    def replacements(self, index: Array) -> dict[str, Any]:
+        """Partners that can stand in for an entry of any length, as they have no padding."""
+        partner, masks = self.partners(dict.fromkeys(self.factual, index))
+        return {name: fill_padding(name, x, masks.get(name)) for name, x in partner.items()}
 
     def draw_partners(self, key: Array, count: int, *, similar: int) -> Array:
         """Indices `(count, batch)`. The first `similar` are alike in the entries that are kept."""

@@ -34,9 +34,7 @@ class RandImg:
         check_range(self.strength, "strength", 0)
 
     def _terms(self, problem: Problem, key: Array) -> Terms:
-        index = problem.rows.draw_partners(key)
-        other, _ = problem.partners(dict.fromkeys(problem.factual, index))
-        plain = problem.unchanged()
+        plain, other = problem.unchanged(), problem.replacements(problem.rows.draw_partners(key))
         penalty = self.strength * jnp.exp(problem.score(other).log_prob)
         return Terms(plain.losses + penalty, plain.weights, jax.tree.map(jnp.zeros_like, plain.u))
 
@@ -57,6 +55,7 @@ class Discount:
 
     Return a `Prediction` with `logits` if there are more than two answers. From a bare
     log-probability, p' has only the observed answer against all the others, which gains less.
+    With `Prediction.sigmoid`, each answer's yes or no is discounted on its own.
 
     Attributes:
         strength: s. At 0 this is ordinary training. More gives up accuracy where the shortcut
@@ -88,7 +87,7 @@ class Discount:
         plain = problem.unchanged()
 
         def counterfactual(index: Array) -> tuple[Array, Array, dict[str, Array]]:
-            partner, masks = problem.partners(dict.fromkeys(problem.factual, index))
+            partner = problem.replacements(index)
             u = search(
                 lambda inputs: problem.score(inputs).log_prob,
                 problem.factual,
@@ -97,25 +96,31 @@ class Discount:
                 lam=self.lam,
                 lr=self.lr,
                 steps=self.steps,
-                partner_mask=masks,
                 unroll=self.steps <= 2,
             ).u
-            scored = problem.score(intervene(problem.factual, partner, u, partner_mask=masks))
+            scored = problem.score(intervene(problem.factual, partner, u))
             return jnp.exp(_log_probs(scored)), jnp.exp(widen(scored.log_prob)), u
 
         index = problem.draw_partners(key, self.partners, similar=(self.partners + 1) // 2)
         every, observed, u = jax.tree.map(lambda x: x.mean(0), jax.vmap(counterfactual)(index))
-        offsets, own = (
-            self.strength * jnp.log(lax.stop_gradient(p) + _FLOOR) for p in (every, observed)
-        )
-        # This turns -log p into -log p', and so needs neither the labels nor the loss's form.
-        change = jax.nn.logsumexp(_log_probs(problem.scored) + offsets, axis=-1) - own
+        offsets = self.strength * jnp.log(lax.stop_gradient(every) + _FLOOR)
+        own = self.strength * jnp.log(lax.stop_gradient(observed) + _FLOOR)
+        # Adding this to a cross-entropy of p gives that of p', without the labels.
+        change = jax.nn.logsumexp(_log_probs(problem.scored) + offsets, axis=-1).sum(1) - own
+        if problem.scored.sigmoid:
+            # Every answer but the observed one is a "no".
+            others = self.strength * jnp.log(1 - lax.stop_gradient(observed) + _FLOOR)
+            change -= offsets[..., 1].sum(1) - others
         change += self.strength * observed
         return Terms(plain.losses + change.astype(plain.losses.dtype), plain.weights, u)
 
 
 def _log_probs(scored: Scored) -> Array:
-    if scored.logits is not None:
-        return jax.nn.log_softmax(widen(scored.logits))
-    own = jnp.minimum(widen(scored.log_prob), -1e-6)
-    return jnp.stack([own, jnp.log(-jnp.expm1(own))], axis=-1)
+    """Shape `(batch, choices, outcomes)`: one choice among the answers, or a yes or no for each."""
+    if scored.logits is None:
+        own = jnp.minimum(widen(scored.log_prob), -1e-6)[:, None]
+        return jnp.stack([own, jnp.log(-jnp.expm1(own))], axis=-1)
+    logits = widen(scored.logits)
+    if scored.sigmoid:
+        return jax.nn.log_sigmoid(jnp.stack([logits, -logits], axis=-1))
+    return jax.nn.log_softmax(logits)[:, None]

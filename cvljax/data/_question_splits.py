@@ -122,7 +122,7 @@ def read_splits(
         for_training: Whether a train split is required.
     """
     splits, notes = read_given(root, files), []
-    if "train" not in splits and "balanced" in splits and for_training:
+    if "balanced" in splits and not {"train", "test"} & set(splits):
         splits["train"] = splits.pop("balanced")
     pooled = [question for questions in splits.values() for question in questions]
     if regroup:

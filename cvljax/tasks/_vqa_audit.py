@@ -8,6 +8,7 @@ import numpy as np
 from flax import nnx
 
 from cvljax import counterfactual as cf
+from cvljax.counterfactual._audit import FEWEST
 from cvljax.tasks._vqa_data import Examples
 from cvljax.tasks._vqa_model import Model
 
@@ -26,24 +27,28 @@ def audit_rows(model: Model, examples: Examples, batch: int) -> list[dict[str, A
     rows = np.arange(0, len(examples), -(-len(examples) // _MOST))
     if len(rows) < 2:
         return []
+    # By name, since a model without images stores one blank for them all.
+    names = [examples.questions[row].image for row in rows]
+    _, first, images = np.unique(names, return_index=True, return_inverse=True)
+    stored = examples.images[rows[first]]
     # Splitting once saves walking the model at each of some hundred calls.
     graph, weights = nnx.split(model)
     findings = cf.audit(
         lambda x: _answer(
-            graph, weights, {"tokens": x["question"], **examples.look_up(x["image"])}
+            graph, weights, {"tokens": x["question"], **examples.look_up(stored[x["image"]])}
         ),
-        {"image": examples.images[rows], "question": examples.columns["tokens"][rows]},
+        {"image": images, "question": examples.columns["tokens"][rows]},
         [examples.questions[row].question_type for row in rows],
         key=jax.random.key(0),
         batch=batch,
     )
     table: dict[Any, dict[str, Any]] = {}
     for found in findings:
-        empty = {"new image": None, "new question": None, "shortcut": "no"}
+        empty = {"new image": None, "new question": None, "shortcut": "too few"}
         known = {"type": found.type, "questions": found.examples, "by chance": 100 * found.chance}
         row = table.setdefault(found.type, {**known, **empty})
         row[f"new {found.replaced}"] = 100 * found.survival
         # An image offers few answers, so even a sound model often keeps one for a new question.
-        if found.flagged and found.replaced == "image":
-            row["shortcut"] = "yes"
+        if found.replaced == "image" and found.examples >= FEWEST:
+            row["shortcut"] = "yes" if found.flagged else "no"
     return list(table.values())

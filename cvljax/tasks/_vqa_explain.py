@@ -93,7 +93,7 @@ class _Pool:
             raise InputError(f"{trained.data} does not exist. Say where it is now, with --data.")
         self.split, first = next(iter(load(task, trained.data, trained.info).splits.items()))
         assert isinstance(first, Examples)
-        self.examples, self._root = first, task.images or trained.data
+        self.examples, self.root = first, task.images or trained.data
         self.rows = np.random.default_rng(0).permutation(len(first))[:_POOL]
         encode = nnx.jit(lambda model, batch: _summarize(model, model.encode(batch)))
         starts = range(0, len(self.rows), task.batch_size)
@@ -112,21 +112,26 @@ class _Pool:
         index, distance = cf.nearest(vector[None], self._vectors[name][distinct], count)
         return list(zip(self.rows[distinct[index[0]]].tolist(), distance[0].tolist(), strict=True))
 
-    def pictures(self, keys: list[str]) -> dict[str, NDArray[np.uint8]]:
-        """Those of the images that the data holds as files."""
-        if self._root is None:
-            return {}
-        with find_files(self._root) as files:
-            found = match_images(files, keys)
-            return {key: decode(file, file.read(), _SIDE) for key, file in found.items()}
+
+def _pictures(root: Path | None, keys: list[str]) -> dict[str, NDArray[np.uint8]]:
+    """Those of the images that `root` holds as files."""
+    if root is None:
+        return {}
+    with find_files(root) as files:
+        return {
+            k: decode(file, file.read(), _SIDE) for k, file in match_images(files, keys).items()
+        }
 
 
 def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
     if query.partners < 1:
         raise InputError(f"partners must be positive, not {query.partners}.")
+    # --images may hold the asked image alone. The pool keeps the run's while they exist.
+    own = task.images is None or task.images.exists()
+    pooled = (dataclasses.replace(query, images=None) if own else query).moved(task)
     task, model, answers = query.moved(task), trained.model, trained.info["answers"]
     one, boxes = prepare(task, trained, query)
-    pool, ranked = _Pool(task, trained), likeliest(trained, one)
+    pool, ranked = _Pool(pooled, trained), likeliest(trained, one)
     partners = pool.rows[: query.partners]
     others = _fit(pool.examples[partners], one)
     about = f"About {query.image}, the" if task._reads_images else "The"
@@ -136,7 +141,11 @@ def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
         )
     ]
     if task._reads_images:
-        sections.append(_regions_used(model, one, boxes, _own_picture(pool, str(query.image))))
+        sections.append(
+            _regions_used(
+                model, one, boxes, _own_picture(task.images or trained.data, str(query.image))
+            )
+        )
     for title, names in _CHANGES.items():
         if "image" in names and not task._reads_images:
             continue
@@ -156,11 +165,11 @@ def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
     return sections
 
 
-def _own_picture(pool: _Pool, name: str) -> NDArray[np.uint8] | None:
+def _own_picture(root: Path | None, name: str) -> NDArray[np.uint8] | None:
     file = File(Path(name).expanduser())
     if file.path.is_file():
         return decode(file, file.read(), _SIDE) if is_image(file) else None
-    return pool.pictures([image_key(name)]).get(image_key(name))
+    return _pictures(root, [image_key(name)]).get(image_key(name))
 
 
 def _regions_used(
@@ -185,7 +194,7 @@ def _nearest(pool: _Pool, change: _Change) -> tuple[dict[str, Any], dict[str, An
             for q, distance in found
         ]
         if name == "image":
-            pictures = pool.pictures([q.image for q, _ in found])
+            pictures = _pictures(pool.root, [q.image for q, _ in found])
             keys = [q.image for q, _ in found if q.image in pictures]
             figures = {f"Image {key}": draw_regions(pictures[key], size=1.6) for key in keys}
     return tables, figures

@@ -125,10 +125,7 @@ class VQALoss(VQANetwork):
         log_prob, loss, credit = self._score(seen.logits, batch)
         if model.expert is not None:
             loss = self._expert_loss(model.expert, seen, batch)
-        # A question whose answers are all outside the vocabulary has nothing to discount.
-        known = jnp.any(batch["scores"] > 0, axis=-1, keepdims=True)
-        logits = jnp.where(known, seen.logits, lax.stop_gradient(seen.logits))
-        return cf.Prediction(log_prob, loss, credit, seen.calls, logits)
+        return cf.Prediction(log_prob, loss, credit, self._costs(seen), seen.logits, model.sigmoid)
 
     def _expert_loss(self, expert: Expert, seen: Answered, batch: Any) -> Array:
         def loss(logits: Array) -> Array:
@@ -151,13 +148,17 @@ class VQALoss(VQANetwork):
             mask=lambda inputs: {name: entry[-1] for name, entry in inputs.items()},
             axis_name=step.axis_name,
         )
-        mean, (state, info) = loss(model, step.state, step.key, batch, where=step.where)
+        _, (state, info) = loss(model, step.state, step.key, batch, where=step.where)
+        # Under a softmax, a question with no answer in the vocabulary has nothing to discount.
+        idle = ~jnp.any(batch["scores"] > 0, -1) & (self.method == "discount" and not model.sigmoid)
+        losses = jnp.where(idle, 0, info.losses)
+        mean = cf.risk(losses, where=step.where, axis_name=step.axis_name)
         count = lax.psum(jnp.sum(step.where), step.axis_name)
-        variance = (info.losses - mean) ** 2 * count / jnp.maximum(count - 1, 1)
+        variance = (losses - mean) ** 2 * count / jnp.maximum(count - 1, 1)
         metrics = {
             "accuracy": 100 * info.correct,
             "loss_variance": variance,
-            **self._calls(info.aux),
+            **info.aux,
         }
         if self.method in ("posterior", "counterfactual"):
             reweighted = step.number % (self.ordinary_steps + 1) == self.ordinary_steps
@@ -165,10 +166,11 @@ class VQALoss(VQANetwork):
             metrics |= {f"u_{name}": (u, reweighted) for name, u in info.u.items()}
         elif self.method == "discount":
             metrics["u_image"] = info.u["image"]
-        return Output(info.losses, metrics, state)
+        return Output(losses, metrics, state)
 
-    def _calls(self, calls: Array) -> dict[str, Any]:
-        return {"decoder_calls": calls} if self.attention.startswith("latent") else {}
+    def _costs(self, seen: Answered) -> dict[str, Any]:
+        latent = self.attention.startswith("latent")
+        return {"decoder_calls": seen.calls, "certified": 100.0 * seen.exact} if latent else {}
 
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         seen = model(model.encode(batch))
@@ -177,4 +179,4 @@ class VQALoss(VQANetwork):
             f"accuracy_{name.replace('/', '_')}": (100 * credit, batch["answer_type"] == index)
             for index, name in enumerate(ANSWER_TYPES)
         }
-        return Output(loss, {"accuracy": 100 * credit, **by_type, **self._calls(seen.calls)})
+        return Output(loss, {"accuracy": 100 * credit, **by_type, **self._costs(seen)})

@@ -11,6 +11,7 @@ from flax import nnx
 from jax import Array
 
 from cvljax import Mixture, log_expectation, sparsemap, sparsemax
+from cvljax._errors import InputError
 from cvljax.data._vocabulary import PADDING
 from cvljax.nn import Pythia, UpDn
 from cvljax.nn._layers import GRU, PatchEncoder, dropout
@@ -56,6 +57,8 @@ class VQANetwork(VQAData):
         require_range(self, 0, 1, "attention_dropout", "dropout")
         if self.region_dropout is not None:
             require_range(self, 0, 1, "region_dropout")
+        if self.model == "question-only" and self.attention != "softmax":
+            raise InputError("The question-only model attends to nothing. Leave --attention out.")
 
     @property
     def _reads_images(self) -> bool:
@@ -71,6 +74,7 @@ class Answered(NamedTuple):
     question: Array
     image: Array
     """The regions' mean under those weights."""
+    exact: Array
 
 
 class QuestionOnly(nnx.Module):
@@ -158,9 +162,9 @@ class Model(nnx.Module):
 
     def __call__(self, inputs: Inputs, keys: Array | None = None) -> Answered:
         question, (regions, region_keys, real) = self.question(inputs), inputs["image"]
-        once = jnp.ones(len(question), jnp.int32)
+        once, exact = jnp.ones(len(question), jnp.int32), jnp.ones(len(question), bool)
         if isinstance(self.network, QuestionOnly):
-            unseen = jnp.zeros(real.shape), once, question, jnp.zeros_like(regions[:, 0])
+            unseen = jnp.zeros(real.shape), once, question, jnp.zeros_like(regions[:, 0]), exact
             return Answered(self.network(question, keys), *unseen)
         scores = self.network.attend(question, region_keys, keys=keys)
         latent: Array | Mixture | None = None
@@ -168,6 +172,7 @@ class Model(nnx.Module):
             # A bit is undecided between scores of 0 and 1, so that is where the scores start.
             latent = sparsemap(jnp.where(real, scores + 0.5, -jnp.inf), BitVector(self.budget))
             weights, calls = latent.marginals, jnp.sum(latent.probs != 0, axis=-1)
+            exact = latent.exact
         elif self.attention == "latent-region":
             weights = latent = sparsemax(scores, where=real)
             calls = jnp.sum(latent != 0, axis=-1)
@@ -179,7 +184,7 @@ class Model(nnx.Module):
             logits = self.network.classify(question, image, keys=keys)
         else:
             logits = self._marginalize(latent, question, regions, keys)
-        return Answered(logits, weights, calls, question, image)
+        return Answered(logits, weights, calls, question, image, exact)
 
     def _marginalize(
         self, latent: Array | Mixture, question: Array, regions: Array, keys: Array | None

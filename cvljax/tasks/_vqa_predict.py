@@ -114,6 +114,8 @@ def prepare(
             raise InputError(f"{path} does not exist.")
         else:
             regions = _stored(task, trained, [question])
+            if task._reads_images and IMAGE_SUFFIX.search(name.lower()):
+                say(f"There is no file {name} here, so this is the data's image {question.image}.")
         rows = regions.rows(regions.index[question.image])
         features, boxes = regions.features[rows], regions.boxes[rows]
     mask = np.ones((1, len(features)), bool)

@@ -105,3 +105,28 @@ def test_discount_trades_a_little_accuracy_for_much_under_a_shift():
     same, shifted, balanced = accuracies("discount") - accuracies("erm")
     assert shifted > max(10, -3 * same)
     assert balanced > 5
+
+
+def test_nan_is_never_a_neighbour_or_a_flip():
+    index, found = cf.nearest(
+        np.float32([[3.1], [np.nan]]), np.float32([[1e5], [np.nan], [3], [4]]), 2
+    )
+    assert index[0].tolist() == [2, 3]
+    assert np.isnan(found[1]).all()
+    flipped = cf.flip(
+        lambda x: jnp.log(x["v"]), {"v": np.float32([[1, 2]])}, {"v": np.float32([[-1, 2]])}
+    )
+    assert np.isnan(flipped.u[0])
+    assert not flipped.found[0]
+
+
+def test_the_audit_copes_with_many_answers_and_refuses_a_bare_score():
+    inputs = {"question": np.arange(2000) % 200, "image": np.arange(2000)}
+
+    def half_guessed(x):
+        return np.where(x["question"] % 2, x["question"], x["image"] % 199)
+
+    assert cf.audit(half_guessed, inputs, key=KEY)[1].flagged
+    for scores in (np.zeros(256), np.zeros((256, 1)), np.full((256, 2), np.nan)):
+        with pytest.raises(ValueError, match="predict"):
+            cf.audit(lambda x, scores=scores: scores, inputs, key=KEY)

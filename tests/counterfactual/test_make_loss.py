@@ -1,6 +1,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from flax import nnx
 
@@ -209,3 +210,45 @@ def test_the_ascent_repeats_no_encoder_and_takes_no_parameter_gradient(objective
     products = [e for e in equations(ascent.params["jaxpr"]) if e.primitive.name == "dot_general"]
     assert sorted(e.outvars[0].aval.shape[-2:] for e in products) == [(5, 3), (5, 7)]
     assert sum(e.primitive.name == "sin" for e in equations(traced)) == 1
+
+
+def test_discount_under_sigmoids_is_the_binary_loss_with_offsets():
+    pair, labels = jax.tree.map(lambda x: x[:2], BATCH), np.eye(2, 3)
+
+    def predict(params, inputs, batch):
+        logits = three_answers(params, inputs, batch).logits
+        loss = optax.sigmoid_binary_cross_entropy(logits, labels).sum(1)
+        return cf.Prediction(
+            jnp.diag(jax.nn.log_sigmoid(logits)), loss, logits=logits, sigmoid=True
+        )
+
+    def expected(params):
+        inputs = encode(params, pair)
+        swapped = {**inputs, "image": inputs["image"][::-1]}
+        other = jax.nn.sigmoid(predict(params, swapped, pair).logits)
+        offsets = 2 * jax.lax.stop_gradient(jnp.log((other + 0.02) / (1.02 - other)))
+        loss = optax.sigmoid_binary_cross_entropy(
+            predict(params, inputs, pair).logits + offsets, labels
+        )
+        return jnp.mean(loss.sum(1) + 2 * jnp.diag(other))
+
+    found = run(jax.jit(cf.make_loss(encode, predict, cf.Discount(2.0, start=0, steps=0))), pair)
+    close(found[:2], jax.value_and_grad(expected)(PARAMS), atol=1e-5)
+
+
+@pytest.mark.parametrize("objective", [cf.RandImg(), cf.Discount(start=0, steps=0)])
+def test_a_shorter_partner_replaces_every_region(objective):
+    batch = {"image": np.float32([[1, 2, 3, 4], [np.nan, 8, np.nan, 9]]) / 100}
+    batch["real"] = ~np.isnan(batch["image"])
+    loss = cf.make_loss(
+        lambda _, batch: batch,
+        lambda _, x, batch: jnp.log(x["image"].sum(1, where=x["real"])),
+        objective,
+        mask=lambda x: {"image": x["real"]},
+    )
+    own, other = np.array([0.1, 0.17]), np.array([0.33, 0.06])
+    if isinstance(objective, cf.Discount):
+        odds = (1 - own) / own * ((1.02 - other) / (other + 0.02)) ** objective.strength
+        own = 1 / (1 + odds)
+    _, (_, info) = jax.jit(loss)(None, cf.init_state(), KEY, batch)
+    close(info.losses, objective.strength * other - np.log(own))

@@ -153,3 +153,14 @@ def test_given_splits_that_share_images_are_flagged_and_can_be_regrouped(shared)
     assert notes[0].startswith("254 of 527 val questions")
     splits, _ = read(shared("data/vqa_v2/with_images"), regroup=True)
     assert sum(len(images(each)) for each in splits.values()) == 2401
+
+
+@pytest.mark.parametrize("for_training", [True, False])
+def test_a_lone_balanced_file_is_the_training_data(tmp_path, for_training):
+    rows = [f"why,yes,{image}" for image in range(20)]
+    (tmp_path / "vqa_balanced.csv").write_text("\n".join(["question,answer,image_id", *rows]))
+    with find_files(tmp_path) as files:
+        splits, _ = read_splits(
+            tmp_path, files, share=0.1, regroup=False, for_training=for_training
+        )
+    assert {name: len(each) for name, each in splits.items()} == {"train": 16, "val": 2, "test": 2}

@@ -68,6 +68,7 @@ def test_a_run_on_stored_features(tmp_path, capsys):
         ([*ASK, "--image", tmp_path / "photo.png"], "bottom-up features"),
         ([*ASK, "--image", tmp_path / "absent.png"], "does not exist"),
         (ASK, "with --image"),
+        ([*ASK, "--image", "1", "--out", tmp_path], "is a folder"),
         (["--question", "?", "--image", "1"], "at least one word"),
     ]:
         assert main(["predict", run, *map(str, flags)]) == 2

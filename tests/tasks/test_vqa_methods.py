@@ -73,7 +73,7 @@ def test_mixing_the_keys_is_the_same_as_mixing_the_regions():
 
 def test_the_experts_losses_and_where_their_gradients_go():
     expert, answer = Expert(4, 2, 3, False, nnx.Rngs(0)), np.array([0, 2])
-    seen = Answered(normal(0, 2, 3), None, None, normal(1, 2, 4), normal(2, 2, 2))
+    seen = Answered(normal(0, 2, 3), None, None, normal(1, 2, 4), normal(2, 2, 2), None)
 
     def loss(logits):
         return -jax.nn.log_softmax(logits)[np.arange(2), answer]
@@ -134,6 +134,13 @@ def test_smaller_fractions_are_parts_of_larger_ones_with_the_same_test_split():
     for small, large in itertools.pairwise(loaded):
         assert set(small["train"].questions) < set(large["train"].questions)
         assert small["test"].questions == large["test"].questions
+
+
+def test_the_audit_flags_a_model_that_sees_no_image():
+    task = VQA(**{**TINY, "examples": 400}, method="erm", model="question-only")
+    data = task.load(None, None)
+    (rows,) = task.tables(task.build(data.info, nnx.Rngs(0)), data.splits).values()
+    assert [(row["new image"], row["shortcut"]) for row in rows] == [(100, "yes")] * 3
 
 
 def test_embeddings_start_from_word_vectors(tmp_path):
