@@ -17,7 +17,9 @@ def main(options: Options) -> None:
     # Over classes, sparsemap is sparsemax.
     methods = [method for method in SemisupVAE.methods if method != "sparsemap"]
     if options.preset == "cpu":
-        rows = {method: row(method) for method in ("sparsemax", "dense")}
+        # The preset as it stands. The rates are compared at the short budget.
+        usual = rates(SemisupVAE.learning_rate)
+        rows = {method: Row(SemisupVAE(method=method), usual) for method in ("sparsemax", "dense")}
         rows |= {f"{method}-short": row(method, **SHORT) for method in methods}
     else:
         rows = {method: row(method) for method in methods}
