@@ -17,6 +17,11 @@ def uses_everything(scores):
     labels, mixture = np.zeros(2, int), cvljax.k_sparsemax(scores, 3)
     square = scores[:, :2]
     loss = cf.make_loss(lambda s, batch: {"x": s}, lambda s, inputs, batch: inputs["x"].sum(-1))
+    discount = cf.make_loss(
+        lambda s, batch: {"image": s, "question": s},
+        lambda s, x, batch: x["image"][:, 0],
+        "discount",
+    )
     nvil, key = cvljax.latent.NVIL((2,)), jax.random.key(0)
     options = {"key": key, "state": cvljax.latent.init_state(nvil, key, scores.shape[1])}
     results = [
@@ -44,6 +49,8 @@ def uses_everything(scores):
         *(DependencyTree(projective).log_partition(square) for projective in (False, True)),
         Sequence().log_partition((square, square)),
         loss(scores, cf.init_state(), jax.random.key(0), labels)[0],
+        discount(scores, cf.init_state(), key, labels)[0],
+        cf.nearest(scores, scores + 1, 1)[1],
     ]
     return sum(jnp.sum(result) for result in results)
 

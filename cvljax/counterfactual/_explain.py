@@ -112,4 +112,5 @@ def nearest(
         _, index = lax.top_k(jnp.where(jnp.isnan(distances), -jnp.inf, -distances), k)
         return index, distances[index]
 
-    return lax.map(closest, ours)
+    index, distances = lax.map(closest, ours)
+    return index, distances

@@ -10,7 +10,7 @@ from PIL import Image
 from cvljax.data import _bottom_up
 from cvljax.data._files import File
 from cvljax.data._images import decode, to_patches
-from cvljax.data._scenes import COLOURS, SHAPES, generate_scenes
+from cvljax.data._scenes import SHAPES, generate_scenes
 from cvljax.train import InputError
 from tests.files import features_of, tsv_line, write_tsv
 
@@ -123,8 +123,8 @@ def test_patches_are_square_blocks_in_reading_order():
 
 
 def test_generated_scenes_change_their_priors_but_show_their_answers():
-    splits, regions = generate_scenes(8000)
-    favourites = {}
+    splits, regions = generate_scenes(8000, noise=0.3, bias=0.8)
+    favourites, colours = {}, np.array(["red", "green", "blue", "yellow", "purple"])
     for name, questions in splits.items():
         asked = [q for q in questions if q.text == "what colour is the cone?"]
         answer, count = collections.Counter(q.consensus for q in asked).most_common(1)[0]
@@ -132,6 +132,6 @@ def test_generated_scenes_change_their_priors_but_show_their_answers():
         assert count / len(asked) == pytest.approx(0.2 if name == "balanced" else 0.8, abs=0.1)
         scenes, _ = regions.gather(np.array([regions.index[q.image] for q in asked]), regions.most)
         cones = scenes[np.arange(len(asked)), scenes[..., SHAPES.index("cone")].argmax(1)]
-        shown = np.array(COLOURS)[cones[:, len(SHAPES) :][:, : len(COLOURS)].argmax(1)]
+        shown = colours[cones[:, len(SHAPES) :][:, : len(colours)].argmax(1)]
         assert np.mean(shown == [q.consensus for q in asked]) > 0.8
     assert favourites["train"] == favourites["val"] != favourites["test"]
