@@ -8,7 +8,7 @@ from cvljax.tasks import BitVectorVAE
 from experiments._table import Options, Row, rates, run_table
 
 METHODS = [method for method in BitVectorVAE.methods if method not in ("dense", "sparsemax")]
-# With --preset short, the whole table takes two hours of one core.
+# With --preset short, the whole table takes about three hours of one core.
 SHORT: dict[str, Any] = {
     "steps": 1000,
     "batch_size": 16,

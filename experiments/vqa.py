@@ -38,7 +38,7 @@ STRENGTHS = {
     "lmh": (0.0, 0.36),
 }
 # A step's cost in ordinary steps at the cpu preset, from experiments.vqa_benchmark.
-COSTS = {"erm": 1.0, "discount": 1.5, "randimg": 1.25, "product": 1.0, "lmh": 1.0}
+COSTS = {"erm": 1.0, "discount": 1.8, "randimg": 1.2, "product": 1.2, "lmh": 1.2}
 FRACTIONS = (0.1, 0.25, 0.5)
 
 
