@@ -47,7 +47,7 @@ def test_every_task_takes_every_estimator(kind, method):
     stepper = Stepper(task, data.info, make_mesh(1))
     batch, state = (
         make_batch(data.splits["train"], np.arange(4), 4),
-        jax.eval_shape(stepper._first_state, KEY),
+        jax.eval_shape(stepper._first_state, KEY, {}),
     )
     new, totals = jax.eval_shape(stepper._next_state, state, KEY, batch)
     assert new == state
