@@ -33,7 +33,7 @@ def race(
     return {name: pick(each) for name, each in times.items()}
 
 
-def time_step(kind: type[train.Task], run: Path, steps: int = 100) -> float:
+def time_step(kind: type[train.Task], run: Path, steps: int = 30) -> float:
     """The mean seconds of further steps from a run's last checkpoint, with their loading."""
     folder = RunFolder(run)
     task = stored_task(kind, folder)
