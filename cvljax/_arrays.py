@@ -128,5 +128,5 @@ def batch_size(tree: Any, name: str, expected: int | None = None) -> int:
     return expected
 
 
-def take_rows(tree: Any, index: Array | int) -> Any:
+def take_rows(tree: Any, index: ArrayLike) -> Any:
     return jax.tree.map(lambda x: x[index], tree)

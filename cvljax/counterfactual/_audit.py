@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from cvljax._arrays import batch_size, check_count, check_range
+from cvljax._arrays import batch_size, check_count, check_range, take_rows
 
 # Fewer examples than this are never flagged, since their standard error is itself unreliable.
 FEWEST = 20
@@ -91,7 +91,7 @@ def audit(
         for start in range(0, size, batch):
             part = np.minimum(start + np.arange(batch), size - 1)
             given = np.asarray(
-                predict({n: _take(x, rows.get(n, own)[part]) for n, x in inputs.items()})
+                predict({n: take_rows(x, rows.get(n, own)[part]) for n, x in inputs.items()})
             )
             found.append(_as_answers(given, batch))
         return np.concatenate(found)[:size]
@@ -127,10 +127,6 @@ def _as_answers(given: NDArray[Any], batch: int) -> NDArray[Any]:
     if np.isnan(given).any():
         raise ValueError("predict returned NaN.")
     return np.asarray(given.argmax(1))
-
-
-def _take(tree: Any, rows: NDArray[Any]) -> Any:
-    return jax.tree.map(lambda x: x[rows], tree)
 
 
 def _differs(tree: Any, rows: NDArray[Any]) -> NDArray[np.bool_]:

@@ -20,7 +20,7 @@ from cvljax.report import Section
 from cvljax.report._regions import draw_regions
 from cvljax.tasks._vqa_data import Examples, VQAData
 from cvljax.tasks._vqa_model import Inputs, Model
-from cvljax.tasks._vqa_predict import OneQuestion, likeliest, prepare
+from cvljax.tasks._vqa_predict import OneQuestion, answer, likeliest, prepare
 from cvljax.train import Trained
 from cvljax.train._batches import load
 
@@ -131,7 +131,8 @@ def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
     pooled = (dataclasses.replace(query, images=None) if own else query).moved(task)
     task, model, answers = query.moved(task), trained.model, trained.info["answers"]
     one, boxes = prepare(task, trained, query)
-    pool, ranked = _Pool(pooled, trained), likeliest(trained, one)
+    pool, seen = _Pool(pooled, trained), answer(model, one)
+    ranked = likeliest(trained, seen)
     partners = pool.rows[: query.partners]
     others = _fit(pool.examples[partners], one)
     about = f"About {query.image}, the" if task._reads_images else "The"
@@ -143,7 +144,10 @@ def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
     if task._reads_images:
         sections.append(
             _regions_used(
-                model, one, boxes, _own_picture(task.images or trained.data, str(query.image))
+                model,
+                np.asarray(seen.regions[0]),
+                boxes,
+                _own_picture(task.images or trained.data, str(query.image)),
             )
         )
     for title, names in _CHANGES.items():
@@ -173,9 +177,11 @@ def _own_picture(root: Path | None, name: str) -> NDArray[np.uint8] | None:
 
 
 def _regions_used(
-    model: Model, one: Any, boxes: NDArray[np.float32] | None, picture: NDArray[np.uint8] | None
+    model: Model,
+    weights: NDArray[np.float32],
+    boxes: NDArray[np.float32] | None,
+    picture: NDArray[np.uint8] | None,
 ) -> Section:
-    weights = np.asarray(nnx.jit(lambda m, x: m(m.encode(x)).regions)(model, one)[0])
     used = [i for i in np.argsort(-weights, kind="stable") if weights[i] > 0]
     meaning = "probability of being seen" if model.attention.startswith("latent") else "weight"
     rows = [{"region": int(i), meaning: float(weights[i])} for i in used[:8]]

@@ -18,7 +18,7 @@ from cvljax.data._regions import Regions
 from cvljax.data._vocabulary import UNKNOWN, encode_words, tokenize
 from cvljax.data._vqa_json import read_unanswered
 from cvljax.tasks._vqa_data import VQAData, one_blank_region, require_same_regions
-from cvljax.tasks._vqa_model import Model
+from cvljax.tasks._vqa_model import Answered, Model
 from cvljax.train import Trained
 from cvljax.train._task import Rows
 
@@ -51,7 +51,7 @@ class Query(OneQuestion):
 def predict(task: VQAData, trained: Trained, query: Query) -> Rows:
     task = query.moved(task)
     if query.questions is None:
-        return likeliest(trained, prepare(task, trained, query)[0])
+        return likeliest(trained, answer(trained.model, prepare(task, trained, query)[0]))
     if query.question is not None or query.image is not None:
         raise InputError("Give either --questions, or --question with --image.")
     with find_files(Path(query.questions)) as files:
@@ -68,7 +68,7 @@ def predict(task: VQAData, trained: Trained, query: Query) -> Rows:
             rows = np.minimum(start + np.arange(size), len(images) - 1)
             features, mask = regions.gather(images[rows], slots)
             batch = {"tokens": tokens[rows], "regions": features, "region_mask": mask}
-            best += np.argmax(answer_logits(trained.model, batch), axis=-1).tolist()
+            best += np.argmax(answer(trained.model, batch).logits, axis=-1).tolist()
             show(int(rows[-1]) + 1, "")
     return [
         {"question_id": question.identity, "answer": trained.info["answers"][index]}
@@ -77,12 +77,12 @@ def predict(task: VQAData, trained: Trained, query: Query) -> Rows:
 
 
 @nnx.jit
-def answer_logits(model: Model, batch: Any) -> Any:
-    return model(model.encode(batch)).logits
+def answer(model: Model, batch: Any) -> Answered:
+    return model(model.encode(batch))
 
 
-def likeliest(trained: Trained, one: Any) -> Rows:
-    logits = answer_logits(trained.model, one)[0]
+def likeliest(trained: Trained, seen: Answered) -> Rows:
+    logits = seen.logits[0]
     probs = np.asarray((jax.nn.sigmoid if trained.model.sigmoid else jax.nn.softmax)(logits))
     order = np.argsort(-np.asarray(logits), kind="stable")[:_SHOWN]
     return [{"answer": trained.info["answers"][i], "probability": float(probs[i])} for i in order]
@@ -99,27 +99,35 @@ def prepare(
     pairs = zip(tokenize(text), tokens[0], strict=False)
     if unknown := [word for word, token in pairs if token == UNKNOWN]:
         say(f"The run does not know these words: {', '.join(unknown)}.")
-    if not name and task._reads_images:
-        raise InputError(
-            "Give an image file, a .npy file of features or an image's id, with --image."
-        )
     path, boxes = Path(name).expanduser(), None
     if task._reads_images and path.suffix.lower() == ".npy":
         features = _read_features(path, trained.info)
     else:
         question = Question(text, image_key(name), (), "", "other", "")
-        if task._reads_images and path.is_file():
-            regions = _from_file(task, trained.info, path)
-        elif task._reads_images and IMAGE_SUFFIX.search(name.lower()) and path.name != name:
-            raise InputError(f"{path} does not exist.")
-        else:
-            regions = _stored(task, trained, [question])
-            if task._reads_images and IMAGE_SUFFIX.search(name.lower()):
-                say(f"There is no file {name} here, so this is the data's image {question.image}.")
+        regions = _named_image(task, trained, question, name)
         rows = regions.rows(regions.index[question.image])
         features, boxes = regions.features[rows], regions.boxes[rows]
     mask = np.ones((1, len(features)), bool)
     return {"tokens": tokens, "regions": features[None], "region_mask": mask}, boxes
+
+
+def _named_image(task: VQAData, trained: Trained, question: Question, name: str) -> Regions:
+    """The regions of the file of this name, or else of the stored image that it stands for."""
+    if not task._reads_images:
+        return _stored(task, trained, [question])
+    if not name:
+        raise InputError(
+            "Give an image file, a .npy file of features or an image's id, with --image."
+        )
+    path, like_a_file = Path(name).expanduser(), IMAGE_SUFFIX.search(name.lower())
+    if path.is_file():
+        return _from_file(task, trained.info, path)
+    if like_a_file and path.name != name:
+        raise InputError(f"{path} does not exist.")
+    regions = _stored(task, trained, [question])
+    if like_a_file:
+        say(f"There is no file {name} here, so this is the data's image {question.image}.")
+    return regions
 
 
 def _tokens(task: VQAData, info: dict[str, Any], texts: list[str]) -> NDArray[np.int32]:
