@@ -2,10 +2,7 @@
 
 import argparse
 import contextlib
-import importlib
 import inspect
-import os
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +12,7 @@ import jax
 
 from cvljax import __version__, _flags
 from cvljax._errors import InputError
+from cvljax._importing import import_named
 from cvljax._run_folder import RunFolder
 from cvljax._terminal import say
 
@@ -27,8 +25,8 @@ __all__ = ["main"]
 # make arrays, after which the number of CPU devices is fixed.
 
 _TASK_HELP = (
-    "vqa, signal-game, semisup-vae, bit-vae, tree-sentiment, tree-nli, tree-dictionary, parse, "
-    "or your own as my_module:MyTask"
+    "vqa, sentiment, image, eqa, signal-game, semisup-vae, bit-vae, tree-sentiment, tree-nli, "
+    "tree-dictionary, parse, or your own as my_module:MyTask"
 )
 
 
@@ -73,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--weights", type=Path, help="where the ResNet's weights are now")
     evaluate.add_argument("--parses", type=Path, help="parsed: the parses or the parser to use")
     evaluate.add_argument("--descriptions", type=Path, help="tree-dictionary: a file to score too")
+    evaluate.add_argument("--edits", type=Path, help="sentiment: edited texts to score too")
     evaluate.add_argument("--devices", type=int, help="how many devices share each batch")
     evaluate.add_argument("--json", action="store_true", help="print JSON, shaped like result.json")
     for name, purpose in {
@@ -105,14 +104,9 @@ def _find_task(name: str) -> "type[Task]":
     if name in TASKS:
         return TASKS[name]
     module, _, attribute = name.partition(":")
-    if not re.fullmatch(r"\w[\w.]*", module) or not attribute:
+    if not attribute:
         raise InputError(f"There is no task {name!r}. Choose {_TASK_HELP}.")
-    if (here := os.fspath(Path.cwd())) not in sys.path:
-        sys.path.append(here)
-    try:
-        found = getattr(importlib.import_module(module), attribute, None)
-    except ModuleNotFoundError as error:
-        raise InputError(f"The task {name} cannot be imported from {here}: {error}.") from None
+    found = import_named(name, "task")
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"{module} has no subclass of cvljax.train.Task named {attribute}.")
     if inspect.isabstract(found):

@@ -15,7 +15,7 @@ from experiments._pool import each_result
 from experiments._results import RESULTS, machine
 from experiments._timing import time_step
 
-_PATHS = ("weights", "glove", "parses", "descriptions")
+_PATHS = ("weights", "glove", "parses", "descriptions", "edits")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

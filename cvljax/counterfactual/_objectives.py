@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 
 from cvljax._arrays import check_count, check_range
@@ -48,8 +49,10 @@ class Mixup:
         share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.rows.keys(u_key))
         u = dict.fromkeys(problem.factual, share)
         mixed = intervene(problem.factual, partner, u, partner_mask=masks)
-        own = problem.score(mixed).loss
-        other = problem.score(mixed, problem.rows.take(problem.batch, index)).loss
+        theirs = problem.rows.take(problem.batch, index)
+        both = jax.tree.map(lambda *pair: jnp.stack(pair), problem.batch, theirs)
+        # Mapped over the answers alone, the rest of the model runs once in each direction.
+        own, other = jax.vmap(lambda batch: problem.score(mixed, batch).loss)(both)
         losses = (share * own + (1 - share) * other).astype(own.dtype)
         return problem.unchanged()._replace(losses=losses, u=u)
 

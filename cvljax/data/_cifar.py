@@ -42,6 +42,19 @@ def read_cifar(files: Sequence[File]) -> dict[str, Images]:
     }
 
 
+def read_class_names(files: Sequence[File]) -> list[str]:
+    """The names of the classes of the CIFAR files among these; none without their list."""
+    fine = any(file.name in ("train.bin", "test.bin") for file in files)
+    name, classes = ("fine_label_names.txt", 100) if fine else ("batches.meta.txt", 10)
+    if not (lists := [file for file in files if file.name == name]):
+        return []
+    file = only(lists, name)
+    names = [line.strip().lower() for _, line in file.placed_lines()]
+    if not len(names) == len(set(names)) == classes:
+        raise InputError(f"{file} must name {classes} different classes, one per line.")
+    return names
+
+
 def _read(file: File, label_bytes: int, classes: int) -> Images:
     content, size = file.read(), label_bytes + _PIXELS
     if not content or len(content) % size:

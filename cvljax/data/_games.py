@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from cvljax.data._hold_out import hold_out_by_label
 from cvljax.data._labelled import Labelled
 
 
@@ -39,14 +40,8 @@ def draw_games(source: Labelled, count: int, size: int, seed: int) -> Games:
 
 
 def hold_out(source: Labelled, share: float) -> tuple[Labelled, Labelled]:
-    """The rest, and a fixed share of each concept: one image at least, if it has two."""
-    order = np.random.default_rng(0).permutation(len(source.labels))
-    _, concepts, counts = np.unique(source.labels, return_inverse=True, return_counts=True)
-    order = order[np.argsort(concepts[order], kind="stable")]
-    rank = np.arange(len(order)) - np.repeat(np.cumsum(counts) - counts, counts)
-    wanted = np.minimum(np.maximum(np.round(share * counts), 1), counts - 1)
-    held = np.zeros(len(order), bool)
-    held[order] = rank < np.repeat(wanted, counts)
+    """The rest, and a fixed share of each concept."""
+    held = hold_out_by_label(source.labels, share)
     return Labelled(*(x[~held] for x in source)), Labelled(*(x[held] for x in source))
 
 

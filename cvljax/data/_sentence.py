@@ -8,7 +8,7 @@ from typing import NamedTuple
 from cvljax._errors import InputError
 
 MAX_WORDS = 256
-"""The longest sentence that is scored or predicted: memory grows with the square of the length."""
+"""The longest sentence that gets arc scores, whose memory grows with the square of the length."""
 
 # Not \w, which would break a word at a combining vowel.
 _LETTER = r"[^\s!-/:-@\[-`{-~¡-¿\u2010-\u205e\u3001-\u3011]"
@@ -43,7 +43,10 @@ class Example(NamedTuple):
     sentences: tuple[Sentence, ...]
     label: str = ""
     phrases: tuple[tuple[int, int, str], ...] = ()
-    """The start, the stop and the label of parts of the first sentence, the whole among them."""
+    """The start, the stop and the label of parts of the first sentence, the whole among them.
+
+    Each comes after its own parts. One whose label is empty only gives the tree's shape.
+    """
 
     @property
     def length(self) -> int:
@@ -60,6 +63,8 @@ class Example(NamedTuple):
 
 def tokenize(text: str, place: str) -> Sentence:
     """Words and punctuation, split much as the Penn Treebank and GloVe split them."""
+    # Reviews from the web, such as IMDb's, mark their paragraphs in HTML.
+    text = re.sub(r"(?i)<br ?/?>", " ", text)
     found = _WORD.finditer(text.translate(_QUOTES))
     if not (words := tuple(text[word.start() : word.end()] for word in found)):
         raise InputError(f"{place}: the sentence is empty.")
@@ -73,11 +78,11 @@ def spelling(word: str) -> str:
     return _TREEBANK.get(word, word)
 
 
-def require_short(examples: Sequence[Example]) -> None:
-    if long := [example for example in examples if example.length > MAX_WORDS]:
+def require_short(examples: Sequence[Example], limit: int) -> None:
+    if long := [example for example in examples if example.length > limit]:
         raise InputError(
             f"{long[0].place}: a sentence has {long[0].length:,} words, and the limit is "
-            f"{MAX_WORDS}. Split or remove each such sentence; there are {len(long):,}."
+            f"{limit:,}. Split or remove each such sentence; there are {len(long):,}."
         )
 
 

@@ -53,7 +53,8 @@ def keep_two_classes(corpus: Corpus) -> None:
         if not example.phrases:
             return example
         phrases = [
-            (a, b, label.split()[-1]) for a, b, label in example.phrases if label != "neutral"
+            (a, b, "" if label == "neutral" else label.split()[-1])
+            for a, b, label in example.phrases
         ]
         return Example(example.sentences, example.label.split()[-1], tuple(phrases))
 
@@ -67,7 +68,7 @@ def add_phrases(corpus: Corpus) -> None:
     met, phrases = {example.sentences[0].words for example in sentences}, []
     for example in sentences:
         for start, stop, label in example.phrases:
-            if (phrase := example.sentences[0].part(start, stop)).words not in met:
+            if label and (phrase := example.sentences[0].part(start, stop)).words not in met:
                 met.add(phrase.words)
                 phrases.append(Example((phrase,), label))
     if phrases:

@@ -117,9 +117,15 @@ def _read_json_lines(file: File, columns: Columns) -> Iterator[Record]:
             raise InputError(f"{place}: not valid JSON: {error}.") from None
         if not isinstance(value, dict):
             raise InputError(f"{place}: expected an object with {', '.join(columns)}.")
-        cells = {_plain(k): str(v) for k, v in value.items() if isinstance(v, str | int | float)}
+        cells = {_plain(k): text for k, v in value.items() if (text := _as_text(v)) is not None}
         chosen = zip(_chosen(list(cells), columns), columns, strict=True)
         yield _record(place, cells, [name or column for name, column in chosen])
+
+
+def _as_text(value: object) -> str | None:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return " ".join(value)
+    return str(value) if isinstance(value, str | int | float) else None
 
 
 def _record(place: str, cells: dict[str, str], names: list[str]) -> Record:

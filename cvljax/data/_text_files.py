@@ -36,7 +36,7 @@ class Format(NamedTuple):
             return False
         return file.name.endswith((*_TABLES, ".jsonl")) and names_columns(file, self.columns)
 
-    def _label(self, text: str, place: str) -> str:
+    def label(self, text: str, place: str) -> str:
         if "label" not in self.columns:
             return text.lower()
         if re.fullmatch(r"nan|#n/a|#\S+[!?]", text.lower()):
@@ -49,7 +49,7 @@ class Format(NamedTuple):
             examples = self.reads(file)
         else:
             examples = [
-                Example(tuple(tokenize(text, place) for text in texts), self._label(label, place))
+                Example(tuple(tokenize(text, place) for text in texts), self.label(label, place))
                 for place, (*texts, label) in read_records(file, self.columns)
             ]
         if not examples:

@@ -64,11 +64,11 @@ class GRU(nnx.Module):
     def __call__(self, x: Array, mask: Array) -> Array:
         return self._scan(x, mask)[0]
 
-    def states(self, x: Array, mask: Array) -> Array:
+    def states(self, x: Array, mask: Array, start: Array | None = None) -> Array:
         """The state after each position."""
-        return self._scan(x, mask)[1].swapaxes(0, 1)
+        return self._scan(x, mask, start)[1].swapaxes(0, 1)
 
-    def _scan(self, x: Array, mask: Array) -> tuple[Array, Array]:
+    def _scan(self, x: Array, mask: Array, start: Array | None = None) -> tuple[Array, Array]:
         def step(state: Array, word: tuple[Array, Array]) -> tuple[Array, Array]:
             reset, update, new = jnp.split(word[0], 3, axis=-1)
             old = jnp.split(self.from_state(state), 3, axis=-1)
@@ -78,7 +78,8 @@ class GRU(nnx.Module):
             return state, state
 
         projected = self.from_input(jnp.where(mask[..., None], x, 0).swapaxes(0, 1))
-        start = jnp.zeros((len(x), self.from_state.in_features), projected.dtype)
+        if start is None:
+            start = jnp.zeros((len(x), self.from_state.in_features), projected.dtype)
         return lax.scan(step, vary(start, varying_axes(projected)), (projected, mask.T))
 
 

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax._run_folder import RunFolder, write_text
 from cvljax.report._curves import Log, cost_curves, curves
-from cvljax.report._plots import Picture, embed, save
+from cvljax.report._plots import Picture, animate, embed, save
 from cvljax.report._summary import Table, as_table, caption, seconds_per_step, summarize, tables
 
 
@@ -39,6 +41,7 @@ class Section:
         tables: Rows of JSON values, by title.
         figures: Matplotlib figures, by title.
         listings: Drawings in text, by title, which the terminal shows in place of the figures.
+        animations: RGB frames `(frames, height, width, 3)`, by title.
     """
 
     title: str
@@ -46,6 +49,7 @@ class Section:
     tables: Mapping[str, Sequence[Mapping[str, Any]]] = dataclasses.field(default_factory=dict)
     figures: Mapping[str, Figure] = dataclasses.field(default_factory=dict)
     listings: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    animations: Mapping[str, NDArray[np.uint8]] = dataclasses.field(default_factory=dict)
 
 
 def _write_figures(sections: Sequence[Section], path: Path) -> None:
@@ -68,6 +72,7 @@ def write_page(title: str, sections: Sequence[Section], path: Path) -> None:
             **vars(section),
             "tables": [as_table(*each) for each in section.tables.items() if each[1]],
             "figures": [embed(*each) for each in section.figures.items()],
+            "animations": [animate(*each) for each in section.animations.items()],
         }
         for section in sections
     ]

@@ -8,7 +8,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
+from PIL import Image
 
 # Okabe and Ito's colours, which stay distinct under colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000")
@@ -50,3 +53,11 @@ def embed(title: str, figure: Figure) -> Picture:
     save(figure, image := io.BytesIO())
     encoded = base64.b64encode(image.getvalue()).decode()
     return Picture(title, f"data:image/svg+xml;base64,{encoded}")
+
+
+def animate(title: str, frames: NDArray[np.uint8]) -> Picture:
+    """A GIF that loops, after a pause on the last frame."""
+    first, *rest = map(Image.fromarray, frames)
+    times = [*[200] * len(rest), 1500] if rest else 1500
+    first.save(image := io.BytesIO(), "GIF", append_images=rest, duration=times, loop=0)
+    return Picture(title, f"data:image/gif;base64,{base64.b64encode(image.getvalue()).decode()}")

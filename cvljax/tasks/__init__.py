@@ -4,8 +4,11 @@ import types
 from collections.abc import Mapping
 
 from cvljax.tasks._bit_vae import BitVectorVAE
+from cvljax.tasks._eqa import EQA
+from cvljax.tasks._image import ImageClassification
 from cvljax.tasks._parse import Parse
 from cvljax.tasks._semisup_vae import SemisupVAE
+from cvljax.tasks._sentiment import Sentiment
 from cvljax.tasks._signal_game import SignalGame
 from cvljax.tasks._tree_dictionary import TreeDictionary
 from cvljax.tasks._tree_nli import TreeNLI
@@ -14,17 +17,24 @@ from cvljax.tasks._vqa import VQA
 from cvljax.tasks._vqa_split import split_by_priors
 from cvljax.train import Task
 
-_ALL = (VQA, SignalGame, SemisupVAE, BitVectorVAE, TreeSentiment, TreeNLI, TreeDictionary, Parse)
+_ALL = (
+    *(VQA, Sentiment, ImageClassification, EQA),
+    *(SignalGame, SemisupVAE, BitVectorVAE),
+    *(TreeSentiment, TreeNLI, TreeDictionary, Parse),
+)
 
 TASKS: Mapping[str, type[Task]] = types.MappingProxyType({task.name: task for task in _ALL})
 """The tasks by their names on the command line."""
 
 __all__ = [
+    "EQA",
     "TASKS",
     "VQA",
     "BitVectorVAE",
+    "ImageClassification",
     "Parse",
     "SemisupVAE",
+    "Sentiment",
     "SignalGame",
     "TreeDictionary",
     "TreeNLI",

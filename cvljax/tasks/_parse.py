@@ -24,8 +24,9 @@ from cvljax.report import Section
 from cvljax.report._trees import tree_section
 from cvljax.solvers import ActiveSet, sparsemap, sparsemap_loss
 from cvljax.structures import DependencyTree
-from cvljax.tasks._text import Info, TextTask
-from cvljax.tasks._text_input import Sentences, require_few
+from cvljax.tasks._apply import require_few
+from cvljax.tasks._text import Info, OnePassTask
+from cvljax.tasks._text_input import Sentences
 from cvljax.train import Data, Output, Trained
 from cvljax.train._task import Rows, require_positive
 
@@ -67,7 +68,7 @@ def _clues(word: str) -> list[int]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Parse(TextTask):
+class Parse(OnePassTask):
     """Find each word's head and its relation to it, with one word under the root."""
 
     name: ClassVar[str] = "parse"
@@ -203,7 +204,8 @@ class Parse(TextTask):
         return "".join(row["conllu"] for row in rows)
 
     def explain(self, trained: Trained, query: Sentences) -> list[Section]:
-        examples = require_few(query.examples())
+        examples = query.examples()
+        require_few(len(examples))
         found = self._apply(Parse._likely, trained.model, trained.info, examples)
         return [
             tree_section(example.sentences[0].words, trees, best, [])

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data._cifar import find_cifar, read_cifar
+from cvljax.data._class_folders import Classed, find_classed
 from cvljax.data._files import File, find_files
 from cvljax.data._games import draw_games, generate_concepts, hold_out
-from cvljax.data._images import Encoder, Pixels, is_image, read_images
-from cvljax.data._labelled import Labelled, parts_below, split_in, split_named
+from cvljax.data._images import Encoder, read_images
+from cvljax.data._labelled import Labelled
 from cvljax.data._npy import find_npy, read_npy
 from cvljax.data._vgg_features import find_vgg_features, read_vgg_features
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
@@ -103,14 +103,8 @@ class SignalData(Task):
             sets = read_vgg_features(found, root)
         elif found := find_npy(files):
             sets = read_npy(found, root)
-        elif found := find_cifar(files):
-            images = {}
-            for split, (pixels, labels) in read_cifar(found).items():
-                for row, label in enumerate(labels):
-                    images[split, str(label), f"{row:09}"] = Pixels(pixels[row])
+        elif images := find_classed(files, root):
             return self._encode(images)
-        elif found := list(filter(is_image, files)):
-            return self._encode(_in_class_folders(found, root))
         else:
             raise InputError(
                 f"{root} has nothing that signal-game reads: ours_images_single_sm0.h5 with its "
@@ -119,7 +113,7 @@ class SignalData(Task):
             )
         return sets, _digest(sets)
 
-    def _encode(self, images: Mapping[tuple[str, str, str], File | Pixels]) -> tuple[Sets, str]:
+    def _encode(self, images: Classed) -> tuple[Sets, str]:
         """For images by split, concept and name."""
 
         def pooled() -> Encoder:
@@ -134,28 +128,6 @@ class SignalData(Task):
             s: Labelled(features[splits == s], labels[splits == s]) for s in _SPLITS if s in splits
         }
         return sets, store.fingerprint
-
-
-def _in_class_folders(files: Sequence[File], root: Path) -> dict[tuple[str, str, str], File]:
-    copies: dict[tuple[str, str, str], list[File]] = {}
-    divided = any(map(split_in, {name for f in files for name in parts_below(f, root)[:-2]}))
-    for file in files:
-        *folders, name = parts_below(file, root)
-        if not folders:
-            raise InputError(f"{file} is in no folder. Put each concept's images in their own.")
-        if divided and split_in(folders[-1]) and not any(map(split_in, folders[:-1])):
-            raise InputError(
-                f"{file} is in a split's folder, but in no concept's. Put each concept's images in "
-                "their own folder, or move unlabelled ones away."
-            )
-        key = split_named(folders[:-1]), folders[-1].lower(), name
-        copies.setdefault(key, []).append(file)
-    images: dict[tuple[str, str, str], File] = {}
-    for (split, concept, name), found in copies.items():
-        # A zip beside its unpacked form must not put one image on both sides of a held-out split.
-        distinct = found if len(found) == 1 else {file.digest(): file for file in found}.values()
-        images |= {(split, concept, f"{name}/{i}"): file for i, file in enumerate(distinct)}
-    return images
 
 
 def _repeats(sets: Sets) -> Iterator[str]:

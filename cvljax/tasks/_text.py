@@ -1,4 +1,4 @@
-"""What the tasks on sentences share: words, length buckets and the optimiser."""
+"""What the tasks on sentences share: words and length buckets."""
 
 import abc
 import collections
@@ -6,17 +6,15 @@ import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar
 
-import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from flax import nnx
 from jax import Array
 
 from cvljax._errors import InputError
-from cvljax._terminal import progress_bar
+from cvljax._terminal import say
 from cvljax.data._corpus import Corpus
 from cvljax.data._glove import Vectors, find_vectors, stack_vectors
 from cvljax.data._lexicon import count_words, list_words
@@ -25,8 +23,9 @@ from cvljax.data._sentence import MAX_WORDS, Example, require_short, spelling
 from cvljax.data._text_files import Format, read_corpus
 from cvljax.nn._layers import dropout
 from cvljax.nn._text import WordVectors
-from cvljax.train import Data, Output, Step, Task
-from cvljax.train._batches import evaluation_batches
+from cvljax.tasks._apply import apply
+from cvljax.tasks._optimized import Optimized
+from cvljax.train import Data, Output, Step
 from cvljax.train._task import require_positive, require_range
 
 Info = dict[str, Any]
@@ -36,12 +35,14 @@ _HELD_OUT_BUCKETS = 2
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TextTask(Task):
+class TextTask(Optimized):
     """A task whose model has its `WordVectors` at `encoder.words`."""
 
     select: ClassVar[str] = "accuracy"
     maximize: ClassVar[bool] = True
     _format: ClassVar[Format]
+    _longest: ClassVar[int] = MAX_WORDS
+    _directions: ClassVar[int] = 2
 
     glove: Path | None = None
     """A file of word vectors, in GloVe's text format. Without it they start at random."""
@@ -65,39 +66,18 @@ class TextTask(Task):
     """On the word vectors and on the states."""
     word_dropout: float = 0.05
     """The chance that training replaces a word by the unknown word."""
-    algorithm: Literal["adam", "sgd"] = "adam"
-    """The optimiser."""
     learning_rate: float = 4e-3
     """The first step's rate."""
-    final_rate_share: float = 0.02
-    """The rate falls along a cosine to this share of itself; 1 keeps it constant."""
-    max_gradient_norm: float = 5.0
-    """Longer gradients are scaled down to this."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         sizes = ("embedding", "min_word_count", "max_words", "buckets", "hidden")
-        require_positive(self, *sizes, "held_out", "max_gradient_norm")
+        require_positive(self, *sizes, "held_out")
         require_range(self, 0, 1, "held_out", "dropout", "word_dropout")
-        require_range(self, 0, math.inf, "extra_words", "final_rate_share")
-        require_range(self, 1, MAX_WORDS + 1, "max_words")
-        if self.hidden % 2:
+        require_range(self, 0, math.inf, "extra_words")
+        require_range(self, 1, self._longest + 1, "max_words")
+        if self.hidden % self._directions:
             raise InputError(f"hidden must be even, for two directions, not {self.hidden}.")
-
-    def optimizer(self) -> optax.GradientTransformation:
-        rate = optax.cosine_decay_schedule(self.learning_rate, self.steps, self.final_rate_share)
-        update = optax.adam(rate) if self.algorithm == "adam" else optax.sgd(rate)
-        return optax.chain(optax.clip_by_global_norm(self.max_gradient_norm), update)
-
-    @abc.abstractmethod
-    def _output(self, model: Any, batch: Any, keys: Array | None) -> Output:
-        """The loss and metrics. Only training has keys."""
-
-    def loss(self, model: Any, batch: Any, step: Step) -> Output:
-        return self._output(model, batch, step.keys)
-
-    def evaluate(self, model: Any, batch: Any, step: Step) -> Output:
-        return self._output(model, batch, None)
 
     def _read(self, path: Path | None, info: Info | None) -> Corpus:
         if path is None:
@@ -105,12 +85,13 @@ class TextTask(Task):
         return read_corpus(path, self._format, info["trained_on"] if info else None)
 
     def _split(self, corpus: Corpus, *, by_label: bool = False) -> None:
-        corpus.keep(lambda x: x.length <= MAX_WORDS, f"has more than {MAX_WORDS} words", "train")
+        most = self._longest
+        corpus.keep(lambda x: x.length <= most, f"has more than {most:,} words", "train")
         corpus.complete(self.held_out, by_label=by_label)
         reason = f"has more words than --max-words, {self.max_words}"
         corpus.keep(lambda example: example.length <= self.max_words, reason, "train")
         for examples in corpus.splits.values():
-            require_short(examples)
+            require_short(examples, most)
 
     def _vectors(self, corpus: Corpus, more: Sequence[str] = ()) -> Vectors:
         if self.glove is None:
@@ -178,24 +159,29 @@ class TextTask(Task):
         examples: Sequence[Example],
     ) -> list[Any]:
         """Each example's row of `fn(task, model, batch)`."""
-        require_short(examples)
-        split, results = self._encode(examples, info), {}
-        graph, state = nnx.split(model)
-        size = min(self.batch_size, len(split))
-        with progress_bar("Reading", len(split), show=size < len(split)) as show:
-            for batch in evaluation_batches(split, len(split), size, 1):
-                found = jax.device_get(_run(fn, self, graph, state, batch.examples))
-                for row in np.flatnonzero(batch.where):
-                    results[batch.places[row]] = jax.tree.map(lambda x: x[row], found)  # noqa: B023
-                show(len(results), "")
-        return [results[place] for place in range(len(split))]
+        require_short(examples, self._longest)
+        return apply(fn, self, model, self._encode(examples, info))
 
 
-def _call(fn: Callable[..., Any], task: Task, graph: Any, state: Any, batch: Any) -> Any:
-    return fn(task, nnx.merge(graph, state), batch)
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class OnePassTask(TextTask):
+    """A text task whose evaluation is its loss without dropout."""
+
+    @abc.abstractmethod
+    def _output(self, model: Any, batch: Any, keys: Array | None) -> Output:
+        """The loss and metrics. Only training has keys."""
+
+    def loss(self, model: Any, batch: Any, step: Step) -> Output:
+        return self._output(model, batch, step.keys)
+
+    def evaluate(self, model: Any, batch: Any, step: Step) -> Output:
+        return self._output(model, batch, None)
 
 
-_run = jax.jit(_call, static_argnums=(0, 1, 2))
+def warn_of_unknown_words(examples: Sequence[Example], info: Info) -> None:
+    if unknown := sorted(set(count_words(examples)) - set(info["words"])):
+        more = f" and {len(unknown) - 10:,} more" * (len(unknown) > 10)
+        say(f"These are read as the unknown word: {', '.join(unknown[:10])}{more}.")
 
 
 def label_ids(examples: Sequence[Example], labels: Sequence[str]) -> Info:

@@ -12,8 +12,6 @@ from cvljax.data._table import read_records
 from cvljax.data._text_files import SENTIMENT
 
 _TEXT = {"text": (*SENTIMENT.columns["text"], "description", "definition")}
-# A page of more trees than this is of no use, and takes minutes to draw.
-MOST_EXPLAINED = 20
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -36,7 +34,14 @@ class Sentences:
         return blocks
 
     def examples(self) -> list[Example]:
-        return [Example((b.parsed if b.has_heads else b.sentence,)) for b in self.blocks()]
+        """Without labels, and with any trees that the file gives."""
+        blocks = self.blocks()
+        if self.file is not None and is_sst(file := File(Path(self.file))):
+            return [
+                Example(each.sentences, "", tuple((a, b, "") for a, b, _ in each.phrases))
+                for each in read_sst(file)
+            ]
+        return [Example((b.parsed if b.has_heads else b.sentence,)) for b in blocks]
 
 
 def _raw(place: str, text: str) -> Block:
@@ -52,9 +57,3 @@ def _read(file: File) -> list[Block]:
     if file.name.endswith((".csv", ".tsv", ".jsonl")) or SENTIMENT.is_table(file):
         return [_raw(place, text) for place, (text,) in read_records(file, _TEXT)]
     return [_raw(place, text) for place, text in file.placed_lines()]
-
-
-def require_few(examples: list[Example]) -> list[Example]:
-    if len(examples) > MOST_EXPLAINED:
-        raise InputError(f"explain takes at most {MOST_EXPLAINED} examples, not {len(examples):,}.")
-    return examples

@@ -15,18 +15,18 @@ from jax import Array, lax
 
 from cvljax._errors import InputError
 from cvljax._mixture import Mixture
-from cvljax._terminal import say
 from cvljax.data._corpus import Corpus
-from cvljax.data._sentence import Example, spelling
+from cvljax.data._sentence import Example
 from cvljax.nn import ArcScorer, LatentTreeEncoder, TreeEncoding
 from cvljax.nn._layers import dropout
 from cvljax.nn._text import BiLSTM, Constant
 from cvljax.report import Section
 from cvljax.report._trees import tree_section
 from cvljax.solvers import ActiveSet, sparsemap
+from cvljax.tasks._apply import require_few
 from cvljax.tasks._parse_sources import SOURCES, has_parses, with_parses
-from cvljax.tasks._text import Info, TextTask, label_ids
-from cvljax.tasks._text_input import Sentences, require_few
+from cvljax.tasks._text import Info, OnePassTask, label_ids, warn_of_unknown_words
+from cvljax.tasks._text_input import Sentences
 from cvljax.train import Output, Trained
 from cvljax.train._task import Rows, require_positive, require_range
 
@@ -83,7 +83,7 @@ class Model(nnx.Module):
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeTask(TextTask):
+class TreeTask(OnePassTask):
     methods: ClassVar[tuple[str, ...]] = ("sparsemap", "argmax", "left-to-right", "flat", "parsed")
 
     batch_size: int = 32
@@ -182,10 +182,7 @@ class TreeTask(TextTask):
         if not 0 < query.temperature < math.inf:
             raise InputError(f"temperature must be positive, not {query.temperature}.")
         trained.model.encoder.temperature[...] = jnp.float32(query.temperature)
-        words = (word for example in examples for s in example.sentences for word in s.words)
-        if unknown := sorted(set(map(spelling, words)) - set(trained.info["words"])):
-            more = f" and {len(unknown) - 10:,} more" * (len(unknown) > 10)
-            say(f"These are read as the unknown word: {', '.join(unknown[:10])}{more}.")
+        warn_of_unknown_words(examples, trained.info)
         found = self._apply(TreeTask._respond, trained.model, trained.info, examples)
         return [
             (self._row(trained.info, example, answer), trees)
@@ -206,7 +203,8 @@ class TreeTask(TextTask):
         return with_parses(examples, Path(source))
 
     def explain(self, trained: Trained, query: Any) -> list[Section]:
-        examples, hint = require_few(query.examples()), []
+        examples, hint = query.examples(), []
+        require_few(len(examples))
         try:
             examples = self._parsed(trained, query, examples)
         except InputError:
@@ -234,7 +232,3 @@ def _short(value: Any) -> str:
 
 def classify(loss: Array, probs: Array, labels: Array) -> Output:
     return Output(loss, {"accuracy": 100.0 * (probs.argmax(-1) == labels)})
-
-
-def likeliest(info: Info, probs: Any) -> dict[str, Any]:
-    return {"label": info["labels"][int(probs.argmax())], "probability": float(probs.max())}

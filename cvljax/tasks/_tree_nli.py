@@ -17,6 +17,7 @@ from cvljax.data._table import read_records
 from cvljax.data._text_files import PAIRS, Format
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
+from cvljax.tasks._apply import likeliest
 from cvljax.tasks._text import Info, list_labels
 from cvljax.tasks._tree import (
     PAPER,
@@ -26,7 +27,6 @@ from cvljax.tasks._tree import (
     TreeOptions,
     TreeTask,
     classify,
-    likeliest,
 )
 from cvljax.train import Data, Output
 

@@ -14,8 +14,9 @@ from cvljax.data._sentence import Example
 from cvljax.data._sst import add_phrases, keep_two_classes
 from cvljax.data._text_files import SENTIMENT, Format
 from cvljax.nn import TreeEncoding
+from cvljax.tasks._apply import likeliest
 from cvljax.tasks._text import Info, list_labels
-from cvljax.tasks._tree import PAPER, QUICK, Encoder, Model, Query, TreeTask, classify, likeliest
+from cvljax.tasks._tree import PAPER, QUICK, Encoder, Model, Query, TreeTask, classify
 from cvljax.train import Data, Output
 
 

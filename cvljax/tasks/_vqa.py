@@ -1,18 +1,15 @@
 """Visual question answering, as in Abbasnejad et al. (2020) and beyond."""
 
 import dataclasses
-import math
 from collections.abc import Mapping
-from typing import Any, ClassVar, Literal
-
-import jax
-import optax
+from typing import Any, ClassVar
 
 from cvljax.report import Section
 from cvljax.tasks import _vqa_audit, _vqa_explain, _vqa_predict
+from cvljax.tasks._optimized import Optimized
 from cvljax.tasks._vqa_loss import VQALoss
 from cvljax.train import Trained
-from cvljax.train._task import Rows, require_positive, require_range
+from cvljax.train._task import Rows
 
 # 30 epochs of VQA-CP v2's 438,000 questions, less the twentieth that is held out.
 _PAPER = {
@@ -40,7 +37,7 @@ _PAPER = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class VQA(VQALoss):
+class VQA(Optimized, VQALoss):
     """Answer questions about images without leaning on the question alone."""
 
     name: ClassVar[str] = "vqa"
@@ -81,41 +78,14 @@ class VQA(VQALoss):
     """The number of updates."""
     batch_size: int = 64
     """Questions per update, over all devices."""
-    algorithm: Literal["adam", "adamax"] = "adam"
-    """The optimiser."""
     learning_rate: float = 3e-3
     """The first step's rate."""
-    final_rate_share: float = 0.02
-    """The rate falls along a cosine to this share of itself; 1 keeps it constant."""
-    warm_steps: int = 0
-    """The steps over which the rate rises from a fifth of itself."""
-    rate_drops: tuple[int, ...] = ()
-    """The steps at which the rate falls to a tenth."""
     weight_decay: float = 0.1
-    """Decoupled weight decay, on the matrices."""
+    """On the matrices. It is decoupled for adam and adamax, and an L2 penalty for the others."""
     eval_every: int = 100
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     max_gradient_norm: float = 0.25
     """Longer gradients are scaled down to this."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "max_gradient_norm")
-        require_range(self, 0, math.inf, "final_rate_share", "weight_decay", "warm_steps")
-
-    def _rate(self, step: Any) -> Any:
-        cosine = optax.cosine_decay_schedule(self.learning_rate, self.steps, self.final_rate_share)
-        warm = optax.linear_schedule(0.2 if self.warm_steps else 1, 1, self.warm_steps or 1)
-        drops = optax.piecewise_constant_schedule(1.0, dict.fromkeys(self.rate_drops, 0.1))
-        return cosine(step) * warm(step) * drops(step)
-
-    def optimizer(self) -> optax.GradientTransformation:
-        update = {"adam": optax.adamw, "adamax": optax.adamaxw}[self.algorithm](
-            self._rate,
-            weight_decay=self.weight_decay,
-            mask=lambda params: jax.tree.map(lambda x: x.ndim > 1, params),
-        )
-        return optax.chain(optax.clip_by_global_norm(self.max_gradient_norm), update)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
         if "val" not in splits:

@@ -8,12 +8,13 @@ from typing import Any, ClassVar, Literal
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array, lax
+from jax import Array
 
 from cvljax import counterfactual as cf
 from cvljax._errors import InputError
 from cvljax.counterfactual._objectives import Objective
 from cvljax.data._question import ANSWER_TYPES
+from cvljax.tasks._intervening import MIXING, Intervening
 from cvljax.tasks._vqa_expert import Expert
 from cvljax.tasks._vqa_model import Answered, Inputs, Model, VQANetwork
 from cvljax.train import Output, Step
@@ -29,15 +30,14 @@ _STRENGTHS = {
 }
 # Clark et al. give each form of the entropy its own weight.
 _LMH_WITH_SIGMOID = 0.36
-_MIXING = ("counterfactual", "posterior", "mixup")
 _WITH_EXPERT = ("product", "lmh", "q-adv")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class VQALoss(VQANetwork):
+class VQALoss(VQANetwork, Intervening):
     """The settings of the methods, the model and the loss."""
 
-    methods: ClassVar[tuple[str, ...]] = ("discount", "erm", *_MIXING, "randimg", *_WITH_EXPERT)
+    methods: ClassVar[tuple[str, ...]] = ("discount", "erm", *MIXING, "randimg", *_WITH_EXPERT)
 
     strength: float | None = None
     """How hard discount (0.75), randimg (1), product (0.5), lmh (0.03) or q-adv (0.1) presses."""
@@ -49,32 +49,12 @@ class VQALoss(VQANetwork):
     """counterfactual, posterior and mixup: what is mixed with a partner."""
     mix: Literal["words", "encoding"] = "words"
     """Where a question is mixed. After the GRU, the ascent need not run it again."""
-    prior: float = 0.1
-    """u has the prior Beta(prior, prior), from which mixup draws too."""
-    window: float = 10.0
-    """The most that the posterior's counts may total."""
-    clip: float = 10.0
-    """M, the largest importance weight (Eq. 4)."""
-    eps: float = 0.0
-    """Interventions smaller than this are dropped (Eq. 2)."""
-    ordinary_steps: int = 1
-    """Ordinary steps before each reweighted one."""
-    lam: float = 1.0
-    """The weight of changing the answer against keeping the input (Eq. 3)."""
-    search_rate: float | None = None
-    """The rate of the ascent on u: 0.01 for counterfactual, and 0.1 for discount."""
-    search_steps: int | None = None
-    """The steps of the ascent on u: 10 for counterfactual, and 1 for discount."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "prior", "partners")
-        require_range(self, 0, 1, "eps")
-        if not min(self.window, self.clip) > 0:
-            raise InputError("window and clip must be positive, or inf for no limit.")
-        optional = ("strength", "search_rate", "search_steps")
-        given = (name for name in optional if getattr(self, name) is not None)
-        require_range(self, 0, math.inf, "lam", "ordinary_steps", "entropy_weight", *given)
+        require_positive(self, "partners")
+        given = () if self.strength is None else ("strength",)
+        require_range(self, 0, math.inf, "entropy_weight", *given)
 
     def check(self, path: Path | None) -> None:
         if not self._reads_images and self.method in _STRENGTHS:
@@ -89,9 +69,6 @@ class VQALoss(VQANetwork):
             model.expert = nnx.data(Expert(*model.widths, model.sigmoid, rngs))
         return model
 
-    def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
-        return cf.init_state(cf.BetaPosterior(self.prior, self.prior, self.window))
-
     @property
     def _strength(self) -> float:
         if self.strength is not None:
@@ -101,17 +78,9 @@ class VQALoss(VQANetwork):
         return _STRENGTHS.get(self.method, 0.0)
 
     def _objective(self) -> Objective:
-        given = {"lam": self.lam, "lr": self.search_rate, "steps": self.search_steps}
-        ascent: Any = {name: value for name, value in given.items() if value is not None}
-        risk: Any = {"clip": self.clip, "eps": self.eps, "ordinary_steps": self.ordinary_steps}
-        objectives: dict[str, Objective] = {
-            "discount": cf.Discount(self._strength, partners=self.partners, **ascent),
-            "randimg": cf.RandImg(self._strength),
-            "counterfactual": cf.Counterfactual(**ascent, **risk),
-            "posterior": cf.Posterior(**risk),
-            "mixup": cf.Mixup(self.prior),
-        }
-        return objectives.get(self.method, cf.ERM())
+        if self.method == "discount":
+            return cf.Discount(self._strength, partners=self.partners, **self._ascent())
+        return cf.RandImg(self._strength) if self.method == "randimg" else super()._objective()
 
     def _score(self, logits: Array, batch: Any) -> tuple[Array, Array, Array]:
         """The log-probability, loss and credit. Soft answers count in proportion to their score."""
@@ -144,36 +113,20 @@ class VQALoss(VQANetwork):
         return method(seen, loss, self._strength)
 
     def loss(self, model: Model, batch: Any, step: Step) -> Output:
-        modalities = _MODALITIES[self.intervene_on if self.method in _MIXING else "image"]
+        modalities = _MODALITIES[self.intervene_on if self.method in MIXING else "image"]
         words = self.mix == "words" and "question" in modalities
-        # Every pass shares one dropout mask, so a weight measures the intervention alone.
-        loss = cf.make_loss(
-            lambda model, batch: model.encode(batch, step.keys, words=words),
-            lambda model, inputs, batch: self._predict(model, inputs, batch, step.keys),
-            self._objective(),
-            modalities=modalities,
-            mask=lambda inputs: {name: entry[-1] for name, entry in inputs.items()},
-            axis_name=step.axis_name,
-        )
-        _, (state, info) = loss(model, step.state, step.key, batch, where=step.where)
         # Under a softmax, a question with no answer in the vocabulary has nothing to discount.
         idle = ~jnp.any(batch["scores"] > 0, -1) & (self.method == "discount" and not model.sigmoid)
-        losses = jnp.where(idle, 0, info.losses)
-        mean = cf.risk(losses, where=step.where, axis_name=step.axis_name)
-        count = lax.psum(jnp.sum(step.where), step.axis_name)
-        variance = (losses - mean) ** 2 * count / jnp.maximum(count - 1, 1)
-        metrics = {
-            "accuracy": 100 * info.correct,
-            "loss_variance": variance,
-            **info.aux,
-        }
-        if self.method in ("posterior", "counterfactual"):
-            reweighted = step.number % (self.ordinary_steps + 1) == self.ordinary_steps
-            metrics["weight"] = info.weights, reweighted
-            metrics |= {f"u_{name}": (u, reweighted) for name, u in info.u.items()}
-        elif self.method == "discount":
-            metrics["u_image"] = info.u["image"]
-        return Output(losses, metrics, state)
+        # Every pass shares one dropout mask, so a weight measures the intervention alone.
+        return self._intervene(
+            lambda model, batch: model.encode(batch, step.keys, words=words),
+            lambda model, inputs, batch: self._predict(model, inputs, batch, step.keys),
+            model,
+            batch,
+            step,
+            modalities=modalities,
+            idle=idle,
+        )
 
     def _costs(self, seen: Answered) -> dict[str, Any]:
         latent = self.attention.startswith("latent")

@@ -200,6 +200,7 @@ class Stepper:
         return {
             name: self.evaluate(weights, split, seed)
             | self._average(self._assess, weights, split, data.assessed.get(name, 0), seed)
+            | dict(self.task.measure(self.model(weights), split))
             for name, split in data.splits.items()
             if name != "train"
         }

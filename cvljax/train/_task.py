@@ -228,6 +228,10 @@ class Task(abc.ABC):
         """Metrics too slow for validation. They score the chosen weights on `Data.assessed`."""
         return {}
 
+    def measure(self, model: Any, split: Split) -> Mapping[str, float]:
+        """Metrics that `jit` cannot give, such as a simulator's. They score the chosen weights."""
+        return {}
+
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
         """Grey or RGB images for the report, by title, from the model with the chosen weights."""
         return {}

@@ -164,7 +164,7 @@ def test_no_test_image_slips_into_training(tmp_path):
     for name in ("train/cat/1.png", "test/2.png"):
         (path := tmp_path / "images" / name).parent.mkdir(parents=True)
         path.touch()
-    with pytest.raises(InputError, match=r"2\.png is in a split's folder, but in no concept's"):
+    with pytest.raises(InputError, match=r"2\.png is in a split's folder, but in no class's"):
         TASK.load(tmp_path / "images", None)
 
 

@@ -1,4 +1,4 @@
-"""The VQA figures, from rows of experiments.vqa's JSON."""
+"""The counterfactual experiments' figures, from rows of their JSON."""
 
 from pathlib import Path
 from typing import Any
@@ -7,8 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from cvljax.report._plots import pen, save, styled
-
-Rows = dict[str, dict[str, Any]]
+from experiments._rows import Rows
 
 
 def _accuracy(rows: list[dict[str, Any]], split: str) -> tuple[list[float], list[float]]:
@@ -74,9 +73,9 @@ def training(rows: Rows, path: Path) -> None:
     for index, (label, row) in enumerate(rows.items()):
         log = row["training"]
         panels[0].plot(log["step"], log["loss_variance"], label=label, **pen(index))
-        if u := log.get("u_image") or log.get("u_question"):
+        if u := log.get("u_image") or log.get("u_question") or log.get("u_text"):
             panels[1].plot(log["step"], u, **pen(index))
     _finish(panels, "step", path)
 
 
-PLOTS = {"curve": curve, "fraction": fraction, "modalities": training}
+VQA = {"curve": curve, "fraction": fraction, "modalities": training}

@@ -1,0 +1,45 @@
+"""Running a trained model over a split, for `predict` and `explain`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import numpy as np
+from flax import nnx
+
+from cvljax._errors import InputError
+from cvljax._terminal import progress_bar
+from cvljax.train import Split, Task
+from cvljax.train._batches import evaluation_batches
+
+# A page of more examples than this is of no use, and takes minutes to draw.
+_MOST_EXPLAINED = 20
+
+
+def apply(fn: Callable[[Any, Any, Any], Any], task: Task, model: Any, split: Split) -> list[Any]:
+    """Each example's row of `fn(task, model, batch)`."""
+    graph, state = nnx.split(model)
+    size, results = min(task.batch_size, len(split)), {}
+    with progress_bar("Reading", len(split), show=size < len(split)) as show:
+        for batch in evaluation_batches(split, len(split), size, 1):
+            found = jax.device_get(_run(fn, task, graph, state, batch.examples))
+            for row in np.flatnonzero(batch.where):
+                results[batch.places[row]] = jax.tree.map(lambda x: x[row], found)  # noqa: B023
+            show(len(results), "")
+    return [results[place] for place in range(len(split))]
+
+
+def _call(fn: Callable[..., Any], task: Task, graph: Any, state: Any, batch: Any) -> Any:
+    return fn(task, nnx.merge(graph, state), batch)
+
+
+_run = jax.jit(_call, static_argnums=(0, 1, 2))
+
+
+def likeliest(info: dict[str, Any], probs: Any) -> dict[str, Any]:
+    return {"label": info["labels"][int(probs.argmax())], "probability": float(probs.max())}
+
+
+def require_few(count: int) -> None:
+    if count > _MOST_EXPLAINED:
+        raise InputError(f"explain takes at most {_MOST_EXPLAINED} examples, not {count:,}.")
