@@ -16,7 +16,7 @@ from cvljax.train._evaluate import query_type
 
 
 def evaluate(kind: type[train.Task], options: argparse.Namespace) -> None:
-    movable = ("images", "weights", "parses", "descriptions", "edits")
+    movable = ("images", "weights", "parses", "descriptions", "edits", "simulator")
     paths = {name: path for name in movable if (path := getattr(options, name))}
     result = train.evaluate(kind, options.run, data=options.data, devices=options.devices, **paths)
     if options.json:

@@ -72,6 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     evaluate.add_argument("--parses", type=Path, help="parsed: the parses or the parser to use")
     evaluate.add_argument("--descriptions", type=Path, help="tree-dictionary: a file to score too")
     evaluate.add_argument("--edits", type=Path, help="sentiment: edited texts to score too")
+    evaluate.add_argument("--simulator", help="eqa: my_module:make, for the closed loop")
     evaluate.add_argument("--devices", type=int, help="how many devices share each batch")
     evaluate.add_argument("--json", action="store_true", help="print JSON, shaped like result.json")
     for name, purpose in {

@@ -73,8 +73,20 @@ def training(rows: Rows, path: Path) -> None:
     for index, (label, row) in enumerate(rows.items()):
         log = row["training"]
         panels[0].plot(log["step"], log["loss_variance"], label=label, **pen(index))
-        if u := log.get("u_image") or log.get("u_question") or log.get("u_text"):
+        if u := log.get("u_image") or log.get("u_question"):
             panels[1].plot(log["step"], u, **pen(index))
+    _finish(panels, "step", path)
+
+
+@styled()
+def variance(rows: Rows, path: Path) -> None:
+    panels = _panels(["variance of the loss", "variance of the reweighted loss", "mean u"])
+    for index, (label, row) in enumerate(rows.items()):
+        log = {"loss_variance_ordinary": row["training"]["loss_variance"], **row["training"]}
+        names = ("loss_variance_ordinary", "loss_variance_reweighted", "u_image")
+        for axes, name in zip(panels, names, strict=True):
+            if name in log:
+                axes.plot(log["step"], log[name], label=label, **pen(index))
     _finish(panels, "step", path)
 
 

@@ -17,7 +17,8 @@ Rows = dict[str, dict[str, Any]]
 More = Callable[[list[RunFolder]], dict[str, Any]]
 """Further figures, from a row's finished runs."""
 
-_CURVES = ("step", "u_image", "u_question", "u_text", "loss_variance")
+_CURVES: tuple[str, ...] = ("step", "u_image", "u_question", "u_text", "weight", "loss_variance")
+_CURVES += ("loss_variance_ordinary", "loss_variance_reweighted")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

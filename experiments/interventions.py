@@ -25,8 +25,8 @@ class Options(_rows.Options):
     """sst: the word vectors. Without them, only the rows with random ones are run."""
     edits: Path | None = None
     """sst: edited reviews to score too."""
-    networks: tuple[str, ...] = ("narrow",)
-    """cifar and figure: any of narrow, vgg-19, resnet-18, resnet-101 and densenet-121."""
+    networks: tuple[str, ...] = ()
+    """cifar and figure: vgg-19, resnet-18, resnet-101, densenet-121; by default the preset's."""
     simulator: str = ""
     """eqa: the simulator of --data."""
 
@@ -62,13 +62,13 @@ def cifar(options: Options) -> None:
 
     rows = {
         f"{network} {method}": {"network": network, "method": method}
-        for network in options.networks
+        for network in options.networks or [make().network]
         for method in METHODS
         if options.table == "cifar" or method != "mixup"
     }
     done, folder = _rows.run_rows("image", make, rows, options.data, options, costs)
     if options.table == "figure":
-        _plots.training(done, folder / "figure.svg")
+        _plots.variance(done, folder / "figure.svg")
 
 
 def eqa(options: Options) -> None:

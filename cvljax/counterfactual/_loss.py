@@ -83,8 +83,9 @@ def make_loss(
         encode: `(params, batch) -> {modality: embeddings}`.
         log_prob: `(params, inputs, batch) ->` the log-probability `(batch,)` of the batch's
             answers given `inputs`, or a `Prediction`. `Mixup` also calls it with the partners'
-            batch, so it must take all else, masks included, from `inputs`. If `params` is a Flax
-            NNX module, only the factual pass updates its state.
+            batch, under `vmap`, so what should stay factual, such as a mask, must come from
+            `inputs`. The first call is the factual one. Only it gets `params` itself, so only it
+            updates the state of a Flax NNX module.
         objective: `Discount`, `RandImg`, `Counterfactual`, `Posterior`, `Mixup` or `ERM`, or its
             name in lower case for the default settings.
         modalities: The entries to intervene on. The rest pass through. The default is all, but

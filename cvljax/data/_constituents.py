@@ -1,7 +1,8 @@
 """Binary trees over a sentence's words."""
 
 import bisect
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 
 
 def binary_tree(length: int, spans: Iterable[tuple[int, int]] = ()) -> list[tuple[int, int, int]]:
@@ -9,7 +10,7 @@ def binary_tree(length: int, spans: Iterable[tuple[int, int]] = ()) -> list[tupl
 
     The tree holds the `spans`, which are nested and in that order too. Otherwise it is balanced.
     """
-    starts, merges = list(range(length + 1)), []
+    starts, merges = list(range(length + 1)), list[tuple[int, int, int]]()
     for start, stop in (*spans, (0, length)):
         first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, stop)
         edges = starts[first : last + 1]
@@ -18,3 +19,8 @@ def binary_tree(length: int, spans: Iterable[tuple[int, int]] = ()) -> list[tupl
             edges = [*edges[:-1:2], stop]
         starts[first : last + 1] = edges
     return merges
+
+
+def sentence_spans(words: Sequence[str]) -> list[tuple[int, int]]:
+    ends = (place for place, word in enumerate(words[:-1], 1) if word in (".", "!", "?"))
+    return list(itertools.pairwise([0, *ends, len(words)]))

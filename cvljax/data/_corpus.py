@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from cvljax._errors import InputError
-from cvljax.data._hold_out import choose_share
+from cvljax.data._hold_out import choose_share, complete_splits
 from cvljax.data._sentence import Example
 
 
@@ -28,20 +28,9 @@ class Corpus:
 
     def complete(self, share: float, *, by_label: bool = False) -> None:
         """Make the splits that are missing. Equal texts stay together, or else equal labels."""
-        splits = self.splits
-        if "train" not in splits:
-            return
-        if "test" not in splits and "val" in splits:
-            splits["test"] = splits.pop("val")
-            self.notes.append("With no test file, the given validation split serves as test.")
-        trained = {example.text for example in splits["train"]}
-        for name in ("test", "val"):
-            if name not in splits:
-                splits["train"], splits[name] = _hold_out(splits["train"], share, by_label)
-                self.notes.append(f"{name} is {len(splits[name]):,} examples of the training file.")
-            elif shared := sum(example.text in trained for example in splits[name]):
-                self.notes.append(f"{shared:,} {name} examples are in the training file too.")
-        self.splits = {name: splits[name] for name in ("train", "val", "test", *splits)}
+        self.notes += complete_splits(
+            self.splits, lambda train: _hold_out(train, share, by_label), lambda each: each.text
+        )
 
 
 def _hold_out(

@@ -13,7 +13,7 @@ from cvljax._errors import InputError
 from cvljax._terminal import progress_bar
 from cvljax.data._files import File, find_files, only
 from cvljax.data._images import Pixels, decode, is_image
-from cvljax.data._labelled import parts_below
+from cvljax.data._labelled import parts_below, split_in
 from cvljax.data._npy import read_array
 from cvljax.data._regions import Record, Regions, cached_regions
 from cvljax.data._table import names_columns, read_records
@@ -43,12 +43,13 @@ class Episode(NamedTuple):
 
 
 def read_episodes(root: Path, size: int) -> tuple[dict[str | None, list[Episode]], Regions]:
-    """The episodes by the split that their table's name gives, and their views by episode."""
+    """The episodes by the split that their table's path names, and their views by episode."""
     with find_files(root) as files:
         tables = collections.defaultdict(list)
         for file in files:
             if file.name.endswith((".csv", ".tsv", ".jsonl")) and names_columns(file, _COLUMNS):
-                tables[file.split].append(file)
+                named = filter(None, map(split_in, reversed(parts_below(file, root))))
+                tables[file.split or next(named, None)].append(file)
         if not tables:
             raise InputError(f"{root} has no CSV, TSV or JSONL file with {', '.join(_COLUMNS)}.")
         places: dict[str, str] = {}

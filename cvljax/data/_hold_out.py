@@ -1,10 +1,42 @@
 """Choosing what to hold out."""
 
 import hashlib
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+def complete_splits(
+    splits: dict[str, list[T]],
+    hold_out: Callable[[list[T]], tuple[list[T], list[T]]],
+    identify: Callable[[T], Hashable],
+    overlap: str = "examples are in the training split too",
+) -> list[str]:
+    """Add val and test where they are missing, and put the splits in order. Returns notes.
+
+    `hold_out` gives the rest and the held-out part. `overlap` describes the examples of a given
+    split that `identify` cannot tell from training ones.
+    """
+    notes: list[str] = []
+    if "train" not in splits:
+        return notes
+    if "test" not in splits and "val" in splits:
+        splits["test"] = splits.pop("val")
+        notes.append("With no test data, the given validation split serves as test.")
+    trained = set(map(identify, splits["train"]))
+    for name in ("test", "val"):
+        if name not in splits:
+            splits["train"], splits[name] = hold_out(splits["train"])
+            notes.append(f"{name} is {len(splits[name]):,} examples of the training split.")
+        elif shared := sum(identify(example) in trained for example in splits[name]):
+            notes.append(f"{shared:,} {name} {overlap}.")
+    for name in dict.fromkeys(("train", "val", "test", *splits)):
+        splits[name] = splits.pop(name)
+    return notes
 
 
 def choose_share(names: set[str], share: float) -> set[str]:

@@ -123,8 +123,8 @@ def _read_json_lines(file: File, columns: Columns) -> Iterator[Record]:
 
 
 def _as_text(value: object) -> str | None:
-    if isinstance(value, list) and all(isinstance(each, str) for each in value):
-        return " ".join(value)
+    if isinstance(value, list) and all(isinstance(each, str | int) for each in value):
+        return " ".join(map(str, value))
     return str(value) if isinstance(value, str | int | float) else None
 
 

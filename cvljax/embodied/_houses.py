@@ -5,6 +5,7 @@ import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from numpy.typing import NDArray
 
@@ -96,7 +97,7 @@ class Houses:
 
     def _measure(self, house: int, target: int) -> NDArray[np.int16]:
         steps = steps_to(self._free[house], self._things[house, target][None], turning=False)
-        return steps[0, 0].copy()
+        return np.array(steps[0, 0])
 
     def distance(self, state: _State) -> float:
         """In metres, around walls and things, to the nearest cell beside the target."""
@@ -105,10 +106,12 @@ class Houses:
     def render(self, states: Sequence[_State]) -> NDArray[np.uint8]:
         # Whole chunks, so that the renderer compiles once.
         chunks = np.resize(np.array(states), (-(-len(states) // _CHUNK), _CHUNK, 5))
-        views = [
-            render(self._cells[each[:, 0]], self._things[each[:, 0]], each[:, 2:], self._size)
-            for each in chunks
-        ]
+        # The views are wanted on the host, and should not queue behind an accelerator's steps.
+        with jax.default_device(jax.local_devices(backend="cpu")[0]):
+            views = [
+                render(self._cells[each[:, 0]], self._things[each[:, 0]], each[:, 2:], self._size)
+                for each in chunks
+            ]
         return np.concatenate(views)[: len(states)]
 
     def map(self, states: Sequence[_State]) -> Map:

@@ -23,7 +23,8 @@ def steps_to(
     shape, shifts = (4, len(targets), *free.shape), AHEAD @ (free.shape[1], 1)
     new, unseen = np.zeros(shape, bool), np.broadcast_to(free, shape).reshape(4, -1).copy()
     for heading, ahead in enumerate(AHEAD):
-        new[heading, np.arange(len(targets)), *(targets[:, :2] - ahead).T] = True
+        rows, columns = (targets[:, :2] - ahead).T
+        new[heading, np.arange(len(targets)), rows, columns] = True
     new, steps = new.reshape(4, -1), np.zeros(unseen.shape, np.int16)
     while (new := (new if turning else new.any(axis=0)) & unseen).any():
         unseen ^= new
@@ -41,7 +42,7 @@ def follow(
 
     A path that has arrived stays where it is, and its action is stop.
     """
-    trail, actions, path = [], [], np.arange(len(poses))
+    trail, actions, path = [], list[NDArray[np.int64]](), np.arange(len(poses))
     while not actions or (actions[-1] != STOP).any():
         options = np.stack([poses] * 4)
         options[0, :, 1:] += AHEAD[poses[:, 0]]

@@ -26,7 +26,8 @@ class BinaryTreeLSTM(nnx.Module):
         hidden, row = words.shape[-1], jnp.arange(len(x))
 
         def merge(slots: Array, pair: Array) -> tuple[Array, Array]:
-            children = slots[row[:, None], pair]
+            # Padding must not feed on its own memory, which would grow without bound.
+            children = jnp.where(pair[..., None] >= 0, slots[row[:, None], pair], 0)
             gates = self.join(children[..., :hidden].reshape(len(x), -1))
             forget = sigmoid(gates[:, 3 * hidden :] + 1).reshape(len(x), 2, hidden)
             new = lstm_cell(gates[:, : 3 * hidden], jnp.sum(forget * children[..., hidden:], 1))

@@ -1,6 +1,6 @@
 """Running a trained model over a split, for `predict` and `explain`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 
 from cvljax._errors import InputError
-from cvljax._terminal import progress_bar
+from cvljax._terminal import progress_bar, say
 from cvljax.train import Split, Task
 from cvljax.train._batches import evaluation_batches
 
@@ -43,3 +43,9 @@ def likeliest(info: dict[str, Any], probs: Any) -> dict[str, Any]:
 def require_few(count: int) -> None:
     if count > _MOST_EXPLAINED:
         raise InputError(f"explain takes at most {_MOST_EXPLAINED} examples, not {count:,}.")
+
+
+def warn_of_unknown_words(words: Iterable[str], info: dict[str, Any]) -> None:
+    if unknown := sorted(set(words) - set(info["words"])):
+        more = f" and {len(unknown) - 10:,} more" * (len(unknown) > 10)
+        say(f"These are read as the unknown word: {', '.join(unknown[:10])}{more}.")

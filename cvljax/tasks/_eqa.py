@@ -9,7 +9,6 @@ from typing import Any, ClassVar
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
 
 from cvljax import counterfactual as cf
 from cvljax._errors import InputError
@@ -53,9 +52,11 @@ class EQA(EQAWalks, Optimized, Intervening):
             "final_rate_share": 1.0,
             "hidden": 1024,
             "gated": False,
+            "inflection_weight": 1.0,
         },
     }
     queries: ClassVar[Mapping[str, type]] = {"predict": Query, "explain": Query}
+    _mixes_padding: ClassVar[bool] = True
 
     steps: int = 2500
     """The number of updates."""
@@ -73,6 +74,8 @@ class EQA(EQAWalks, Optimized, Intervening):
     """Whether the GRU also gets the product of the view's and the question's embeddings."""
     question: bool = True
     """Whether the agent is told the question."""
+    inflection_weight: float = 4.0
+    """How much more an action counts if it differs from the last (Wijmans et al., 2019)."""
     prior: float = 0.75
     """u has the prior Beta(prior, prior), from which mixup draws too."""
     strength: float = cf.Discount.strength
@@ -80,7 +83,7 @@ class EQA(EQAWalks, Optimized, Intervening):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "hidden")
+        require_positive(self, "hidden", "inflection_weight")
         require_range(self, 0, math.inf, "strength")
 
     def check(self, path: Path | None) -> None:
@@ -97,12 +100,22 @@ class EQA(EQAWalks, Optimized, Intervening):
             return cf.Discount(self.strength, **self._ascent())
         return super()._objective()
 
+    def _predict(self, model: Navigator, inputs: dict[str, Any], batch: Any) -> cf.Prediction:
+        """A path's probability is a geometric mean of its actions', so length does not count."""
+        real, actions = batch["actions"] >= 0, jnp.maximum(batch["actions"], 0)
+        last = jnp.pad(actions[:, :-1], [(0, 0), (1, 0)], constant_values=len(ACTIONS))
+        logits, _ = model(inputs["image"][0], inputs["question"], last)
+        each = jnp.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], -1)[..., 0]
+        weights = real * jnp.where(actions == last, 1, self.inflection_weight)
+        right = jnp.mean(logits.argmax(-1) == actions, axis=1, where=real)
+        return cf.Prediction(jnp.average(each, axis=1, weights=weights), correct=right)
+
     def loss(self, model: Navigator, batch: Any, step: Step) -> Output:
         modalities = ["image"] if self.method == "discount" else None
-        return self._intervene(_encode, _predict, model, batch, step, modalities=modalities)
+        return self._intervene(_encode, self._predict, model, batch, step, modalities=modalities)
 
     def evaluate(self, model: Navigator, batch: Any, step: Step) -> Output:
-        found = _predict(model, _encode(model, batch), batch)
+        found = self._predict(model, _encode(model, batch), batch)
         accuracy = 100 * jnp.asarray(found.correct), jnp.sum(batch["actions"] >= 0, axis=1)
         return Output(-found.log_prob, {"accuracy": accuracy})
 
@@ -111,13 +124,3 @@ def _encode(model: Navigator, batch: Any) -> dict[str, Any]:
     real = batch["actions"] >= 0
     image = jnp.where(real[..., None], model.see(batch["views"]), 0)
     return {"image": (image, real), "question": model.read(batch["tokens"])}
-
-
-def _predict(model: Navigator, inputs: dict[str, Any], batch: Any) -> cf.Prediction:
-    """A path's probability is the geometric mean of its actions', so length does not count."""
-    real, actions = batch["actions"] >= 0, jnp.maximum(batch["actions"], 0)
-    last = jnp.pad(actions[:, :-1], [(0, 0), (1, 0)], constant_values=len(ACTIONS))
-    logits, _ = model(inputs["image"][0], inputs["question"], last)
-    each: Array = jnp.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], -1)[..., 0]
-    right = logits.argmax(-1) == actions
-    return cf.Prediction(each.mean(1, where=real), correct=right.mean(1, where=real))

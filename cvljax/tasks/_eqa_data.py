@@ -13,12 +13,14 @@ from numpy.typing import NDArray
 from cvljax._errors import InputError
 from cvljax._importing import import_named
 from cvljax.data._episodes import Episode, fit_views, read_episodes
-from cvljax.data._hold_out import choose_share
+from cvljax.data._hold_out import choose_share, complete_splits
 from cvljax.data._padded import choose_widths
 from cvljax.data._vocabulary import encode_words, tokenize
 from cvljax.embodied import Environment, Houses
 from cvljax.train import Data, Task
 from cvljax.train._task import require_positive, require_range
+
+_SEEN = "episodes are in houses that training has too"
 
 Views = Callable[[list[tuple[str, int]]], NDArray[np.uint8]]
 """From episodes' names and steps to the recorded views."""
@@ -67,8 +69,10 @@ class Episodes:
 class EQAData(Task):
     """The settings of the data, and `load`."""
 
-    simulator: str = ""
+    simulator: str = dataclasses.field(default="", metadata={"movable": True})
     """With --data: my_module:make, where make() gives a cvljax.embodied.Environment."""
+    distances: tuple[int, ...] = (10, 30, 50)
+    """In evaluation, how many steps before an episode's end the agent starts."""
     view_size: int = 32
     """The side that views are scaled to; a multiple of 16."""
     houses: int = 640
@@ -86,6 +90,8 @@ class EQAData(Task):
         super().__post_init__()
         require_positive(self, "houses", "val_houses", "test_houses", "held_out", "buckets")
         require_range(self, 0, 1, "held_out")
+        if min(self.distances, default=1) < 1:
+            raise InputError(f"distances must be positive, not {min(self.distances)}.")
         if self.view_size not in range(16, 257, 16):
             raise InputError(f"view_size must be a multiple of 16 up to 256, not {self.view_size}.")
 
@@ -108,13 +114,19 @@ class EQAData(Task):
         """The splits, a fingerprint of their views, and notes."""
         if path is None:
             return {name: self._generate(name) for name in ("train", "val", "test")}, "", []
-        given, store = read_episodes(path, self.view_size)
-        if None in given:
-            is_new = info is not None and info["views"] != store.fingerprint and len(given) == 1
-            given.setdefault("test" if is_new else "train", []).extend(given.pop(None))
+        tables, store = read_episodes(path, self.view_size)
+        given, notes = {name: own for name, own in tables.items() if name}, []
+        if info is not None and not given and info["views"] != store.fingerprint:
+            given["test"], trained = tables[None], set(info["houses"])
+            if seen := sum(episode.house in trained for episode in given["test"]):
+                notes.append(f"{seen:,} test {_SEEN}.")
+        elif None in tables:
+            given["train"] = given.get("train", []) + tables[None]
         if info is None and "train" not in given:
             raise InputError(f"{path} has no table of training episodes.")
-        notes = _complete(given, self.held_out) if "train" in given else []
+        notes += complete_splits(
+            given, lambda train: _hold_out(train, self.held_out), lambda each: each.house, _SEEN
+        )
 
         def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
             rows = [store.offsets[store.index[name]] + step for name, step in wanted]
@@ -123,14 +135,29 @@ class EQAData(Task):
         environment = _import_simulator(self.simulator) if self.simulator else None
         if environment is None:
             notes.append("Without --simulator, only the imitation of recorded actions is scored.")
-        names = [name for name in ("train", "val", "test") if name in given]
-        return {n: Source(given[n], views, environment) for n in names}, store.fingerprint, notes
+        sources = {name: Source(own, views, environment) for name, own in given.items()}
+        return sources, store.fingerprint, notes
+
+    def _try_environment(self, name: str, source: Source) -> list[str]:
+        """A simulator that fails should do so before the training. Returns notes."""
+        if (environment := source.environment) is None:
+            return []
+        state = environment.start(source.episodes[0].name, 0)
+        environment.distance(state)
+        self._views(environment, [state, environment.move(state, 0)])
+        most = max(len(episode.actions) for episode in source.episodes) - 1
+        return [
+            f"No {name} episode has {away} moves, so that distance is not scored. See --distances."
+            for away in self.distances
+            if away > most
+        ]
 
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
         sources, views, notes = self._sources(path, info)
         if info is None:
             met = {word for each in sources["train"].episodes for word in tokenize(each.question)}
             info = {"words": ["<padding>", "<unknown>", *sorted(met)], "views": views}
+            info["houses"] = sorted({episode.house for episode in sources["train"].episodes})
         splits, digest = {}, hashlib.sha256(views.encode())
         for name, source in sources.items():
             buckets = self.buckets if name == "train" else 1
@@ -138,32 +165,24 @@ class EQAData(Task):
             digest.update(repr([(e.name, e.question, e.actions) for e in source.episodes]).encode())
             houses = {episode.house for episode in source.episodes}
             notes.append(f"{name} has {len(source.episodes):,} episodes in {len(houses):,} houses.")
+            notes += self._try_environment(name, source) if name != "train" else ()
         return Data(splits, info, digest.hexdigest(), notes)
 
     def _views(self, environment: Environment, states: Sequence[Any]) -> NDArray[np.uint8]:
-        return fit_views(np.asarray(environment.render(states)), self.view_size, "render")
+        views = fit_views(np.asarray(environment.render(states)), self.view_size, "render")
+        if len(views) != len(states):
+            raise InputError(f"render gave {len(views)} views for {len(states)} states.")
+        return views
 
 
 # `compare` loads the data once per method.
 _houses = functools.lru_cache(maxsize=3)(Houses)
 
 
-def _complete(splits: dict[str | None, list[Episode]], share: float) -> list[str]:
-    """Make the missing splits from whole houses. Returns notes."""
-    notes = []
-    if "test" not in splits and "val" in splits:
-        splits["test"] = splits.pop("val")
-        notes.append("With no test table, the given validation split serves as test.")
-    for name in ("test", "val"):
-        houses = {episode.house for episode in splits["train"]}
-        if name not in splits:
-            if not (held := choose_share(houses, share)):
-                raise InputError(f"There are too few training houses to hold any out as {name}.")
-            splits[name] = [episode for episode in splits["train"] if episode.house in held]
-            splits["train"] = [episode for episode in splits["train"] if episode.house not in held]
-        elif seen := houses & {episode.house for episode in splits[name]}:
-            notes.append(f"{len(seen):,} of the {name} houses are in train too, so not unseen.")
-    return notes
+def _hold_out(train: list[Episode], share: float) -> tuple[list[Episode], list[Episode]]:
+    if not (held := choose_share({episode.house for episode in train}, share)):
+        raise InputError("There are too few training houses to hold any out for val and test.")
+    return [e for e in train if e.house not in held], [e for e in train if e.house in held]
 
 
 def _import_simulator(name: str) -> Environment:

@@ -1,6 +1,7 @@
 """The navigator and the simple agents, in closed loop."""
 
 import dataclasses
+import functools
 import itertools
 import math
 import statistics
@@ -22,11 +23,11 @@ from cvljax.embodied._environment import Agents, Walk, walk
 from cvljax.nn._navigator import Navigator
 from cvljax.report import Section
 from cvljax.report._walks import draw_walk
+from cvljax.tasks._apply import warn_of_unknown_words
 from cvljax.tasks._eqa_data import Episodes, EQAData, Source
 from cvljax.train import Trained
 from cvljax.train._task import Rows, require_positive
 
-DISTANCES = (10, 30, 50)
 _CHUNK = 64
 
 
@@ -38,9 +39,14 @@ class Query:
     """How many steps before the episode's end the agent starts."""
     question: str = ""
     """Another question. Distances are still those to the episode's own target."""
+    simulator: str = ""
+    """my_module:make, in place of the run's simulator."""
 
 
-@jax.jit(static_argnums=0)
+_read = nnx.jit(Navigator.read)
+
+
+@functools.partial(jax.jit, static_argnums=0)
 def _act(graph: Any, state: Any, views: Array, question: Array, last: Array, memory: Array) -> Any:
     model = nnx.merge(graph, state)
     logits, memory = model(model.see(views[:, None]), question, last[:, None], memory)
@@ -51,7 +57,7 @@ def _navigators(
     model: Navigator, tokens: NDArray[np.int32], see: Callable[[list[Any]], NDArray[np.uint8]]
 ) -> Agents:
     """One agent per question, which always takes its likeliest action."""
-    question, parts = np.asarray(nnx.jit(Navigator.read)(model, tokens)), nnx.split(model)
+    question, parts = np.asarray(_read(model, jnp.asarray(tokens))), nnx.split(model)
     last = np.full(len(tokens), len(ACTIONS), np.int32)
     memory = np.zeros((len(tokens), len(model.layers), model.head.in_features), np.float32)
 
@@ -95,10 +101,15 @@ class EQAWalks(EQAData):
         """`agents` makes one agent for each of some episodes."""
         if (environment := source.environment) is None:
             return {}
-        lengths, metrics = np.array([len(each.actions) for each in source.episodes]), {}
-        order = np.random.default_rng(0).permutation(len(lengths))
-        for away in DISTANCES:
-            if not len(rows := order[lengths[order] > away][: self.walks]):
+        lengths = np.array([len(each.actions) for each in source.episodes])
+        order, metrics = np.random.default_rng(0).permutation(len(lengths)), dict[str, float]()
+        for away in self.distances:
+            long = order[lengths[order] > away]
+            # Paths to one target merge, and an agent that starts alike ends alike.
+            distinct = {
+                _ending(source.episodes[row], away): row for row in order[lengths[order] > away]
+            }
+            if not len(rows := np.array(list(distinct.values()))[: self.walks]):
                 continue
             episodes = [source.episodes[row] for row in rows]
             walks = walk(environment, episodes, away, agents(rows), self.max_actions)
@@ -122,7 +133,7 @@ class EQAWalks(EQAData):
                 found = self._score(split.source, lambda _: act)  # noqa: B023
                 figures = {
                     f"{kind}_{away}": found.get(f"{kind}_{away}")
-                    for kind, away in itertools.product(("d_T", "d_delta"), DISTANCES)
+                    for kind, away in itertools.product(("d_0", "d_T", "d_delta"), self.distances)
                 }
                 rows += [{"agent": agent, "split": name, **figures}] if found else []
         return {"Agents that learn nothing": rows}
@@ -131,7 +142,8 @@ class EQAWalks(EQAData):
         if query.away < 0:
             raise InputError(f"away may not be negative, as {query.away} is.")
         if trained.data is not None:
-            sources = list(self._sources(trained.data, trained.info)[0].values())[::-1]
+            task = dataclasses.replace(self, simulator=query.simulator or self.simulator)
+            sources = list(task._sources(trained.data, trained.info)[0].values())[::-1]
         else:
             name = query.episode.partition("-")[0]
             sources = [self._generate(name if name in ("train", "val") else "test")]
@@ -152,6 +164,7 @@ class EQAWalks(EQAData):
         """The row of `predict`, the states and the views."""
         width = len(tokenize(episode.question)) or 1
         tokens = encode_words([episode.question], trained.info["words"], width)
+        warn_of_unknown_words(tokenize(episode.question), trained.info)
         first = len(episode.actions) - 1 - query.away
         row: dict[str, Any] = {"episode": episode.name, "question": episode.question}
         if (environment := source.environment) is None:
@@ -183,8 +196,12 @@ class EQAWalks(EQAData):
         if environment is not None and (draw := getattr(environment, "map", None)):
             steps = range(len(episode.actions) - 1 - query.away, len(episode.actions))
             shortest = draw([environment.start(episode.name, step) for step in steps])
-            figures["From above"] = draw_walk(*draw(states), shortest.path)
+            figures["From above"] = draw_walk(*draw(states), shortest=shortest.path)
         return [Section(episode.question, text, figures=figures, animations={"Its view": views})]
+
+
+def _ending(episode: Episode, away: int) -> tuple[Any, ...]:
+    return episode.house, episode.question, episode.actions[-1 - away :]
 
 
 def _distances(environment: Environment, episode: Episode, own: Walk) -> tuple[float, float]:

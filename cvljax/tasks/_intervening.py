@@ -24,6 +24,8 @@ class Intervening(Task):
 
     _unroll: ClassVar[bool] = False
     """Whether the ascent is written out, not looped."""
+    _mixes_padding: ClassVar[bool] = False
+    """Whether mixup takes padding as zeros, which treats a long and a short example alike."""
 
     prior: float = 0.1
     """u has the prior Beta(prior, prior), from which mixup draws too."""
@@ -84,12 +86,13 @@ class Intervening(Task):
         A modality that is a tuple ends with the mask of its real positions. `Prediction.aux` holds
         any further metrics, and `idle` rows have no loss.
         """
+        masked = not (self._mixes_padding and self.method == "mixup")
         loss = cf.make_loss(
             encode,
             predict,
             self._objective(),
             modalities=modalities,
-            mask=lambda inputs: {k: x[-1] for k, x in inputs.items() if isinstance(x, tuple)},
+            mask=_masks if masked else None,
             axis_name=step.axis_name,
         )
         _, (state, info) = loss(model, step.state, step.key, batch, where=step.where)
@@ -101,10 +104,16 @@ class Intervening(Task):
         if self.method in ("posterior", "counterfactual"):
             reweighted = step.number % (self.ordinary_steps + 1) == self.ordinary_steps
             metrics["weight"] = info.weights, reweighted
+            metrics["loss_variance_reweighted"] = variance, reweighted
+            metrics["loss_variance_ordinary"] = variance, ~reweighted
             metrics |= {f"u_{name}": (u, reweighted) for name, u in info.u.items()}
         elif self.method == "discount":
             metrics |= {f"u_{name}": u for name, u in info.u.items()}
         return Output(losses, metrics, state)
+
+
+def _masks(inputs: dict[str, Any]) -> dict[str, Array]:
+    return {name: entry[-1] for name, entry in inputs.items() if isinstance(entry, tuple)}
 
 
 def classified(logits: Array, labels: Array) -> cf.Prediction:

@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 
 from cvljax import counterfactual as cf
 from cvljax._errors import InputError
-from cvljax.data._constituents import binary_tree
+from cvljax.data._constituents import binary_tree, sentence_spans
 from cvljax.data._edits import read_edits
+from cvljax.data._lexicon import count_words
 from cvljax.data._padded import Padded
 from cvljax.data._sentence import Example, require_short
 from cvljax.data._sst import add_phrases, keep_two_classes
@@ -24,9 +25,9 @@ from cvljax.data._text_files import SENTIMENT, Format
 from cvljax.nn._text_classifier import TextClassifier
 from cvljax.report import Section
 from cvljax.tasks import _sentiment_explain
-from cvljax.tasks._apply import likeliest, require_few
+from cvljax.tasks._apply import likeliest, require_few, warn_of_unknown_words
 from cvljax.tasks._intervening import MIXING, Intervening, classified, held_out_output
-from cvljax.tasks._text import Info, TextTask, label_ids, list_labels, warn_of_unknown_words
+from cvljax.tasks._text import Info, TextTask, label_ids, list_labels
 from cvljax.tasks._text_input import Sentences
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._steps import leaf_name
@@ -58,7 +59,7 @@ class _Pairs:
 
     @property
     def buckets(self) -> NDArray[np.int64]:
-        return self.texts.buckets.reshape(-1, 2).max(axis=1)
+        return np.maximum(self.texts.buckets[::2], self.texts.buckets[1::2])
 
     def __len__(self) -> int:
         return len(self.texts) // 2
@@ -100,6 +101,7 @@ class Sentiment(TextTask, Intervening):
     _format: ClassVar[Format] = SENTIMENT
     _longest: ClassVar[int] = 4096
     _directions: ClassVar[int] = 1
+    _mixes_padding: ClassVar[bool] = True
 
     steps: int = 4000
     """The number of updates."""
@@ -154,8 +156,9 @@ class Sentiment(TextTask, Intervening):
             info, initial = self._describe(corpus, self._vectors(corpus))
         if self.model == "lstm" and self.phrases:
             add_phrases(corpus)
-        if self.model == "tree-lstm" and not has_trees:
-            corpus.notes.append("These texts come without trees, so they get balanced ones.")
+        if self.model == "tree-lstm" and (edits or not has_trees):
+            which = "The edits" if has_trees else "These texts"
+            corpus.notes.append(f"{which} have no trees, so each sentence gets a balanced one.")
         info = {"labels": info.get("labels") or list_labels(corpus), **info}
         data = self._data(corpus, info, initial)
         if not edits:
@@ -174,7 +177,7 @@ class Sentiment(TextTask, Intervening):
         merges, labels = [], []
         for example in examples:
             known = {(a, b): ids.get(label, -1) for a, b, label in example.phrases}
-            tree = binary_tree(example.length, known)
+            tree = binary_tree(example.length, known or sentence_spans(example.sentences[0].words))
             known.pop((0, example.length), None)
             # Beside each word stands one merge; the last word has none.
             for word, (start, middle, stop) in enumerate([*tree, (-1, -1, -1)]):
@@ -225,7 +228,7 @@ class Sentiment(TextTask, Intervening):
         return Output(-found.log_prob.reshape(-1, 2).mean(1), metrics)
 
     def _label(self, trained: Trained, examples: list[Example]) -> Rows:
-        warn_of_unknown_words(examples, trained.info)
+        warn_of_unknown_words(count_words(examples), trained.info)
         found = self._apply(Sentiment._logits, trained.model, trained.info, examples)
         each = np.asarray(jax.nn.softmax(np.array(found)))
         return [

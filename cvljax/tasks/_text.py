@@ -14,7 +14,6 @@ from flax import nnx
 from jax import Array
 
 from cvljax._errors import InputError
-from cvljax._terminal import say
 from cvljax.data._corpus import Corpus
 from cvljax.data._glove import Vectors, find_vectors, stack_vectors
 from cvljax.data._lexicon import count_words, list_words
@@ -176,12 +175,6 @@ class OnePassTask(TextTask):
 
     def evaluate(self, model: Any, batch: Any, step: Step) -> Output:
         return self._output(model, batch, None)
-
-
-def warn_of_unknown_words(examples: Sequence[Example], info: Info) -> None:
-    if unknown := sorted(set(count_words(examples)) - set(info["words"])):
-        more = f" and {len(unknown) - 10:,} more" * (len(unknown) > 10)
-        say(f"These are read as the unknown word: {', '.join(unknown[:10])}{more}.")
 
 
 def label_ids(examples: Sequence[Example], labels: Sequence[str]) -> Info:

@@ -16,6 +16,7 @@ from jax import Array, lax
 from cvljax._errors import InputError
 from cvljax._mixture import Mixture
 from cvljax.data._corpus import Corpus
+from cvljax.data._lexicon import count_words
 from cvljax.data._sentence import Example
 from cvljax.nn import ArcScorer, LatentTreeEncoder, TreeEncoding
 from cvljax.nn._layers import dropout
@@ -23,9 +24,9 @@ from cvljax.nn._text import BiLSTM, Constant
 from cvljax.report import Section
 from cvljax.report._trees import tree_section
 from cvljax.solvers import ActiveSet, sparsemap
-from cvljax.tasks._apply import require_few
+from cvljax.tasks._apply import require_few, warn_of_unknown_words
 from cvljax.tasks._parse_sources import SOURCES, has_parses, with_parses
-from cvljax.tasks._text import Info, OnePassTask, label_ids, warn_of_unknown_words
+from cvljax.tasks._text import Info, OnePassTask, label_ids
 from cvljax.tasks._text_input import Sentences
 from cvljax.train import Output, Trained
 from cvljax.train._task import Rows, require_positive, require_range
@@ -182,7 +183,7 @@ class TreeTask(OnePassTask):
         if not 0 < query.temperature < math.inf:
             raise InputError(f"temperature must be positive, not {query.temperature}.")
         trained.model.encoder.temperature[...] = jnp.float32(query.temperature)
-        warn_of_unknown_words(examples, trained.info)
+        warn_of_unknown_words(count_words(examples), trained.info)
         found = self._apply(TreeTask._respond, trained.model, trained.info, examples)
         return [
             (self._row(trained.info, example, answer), trees)

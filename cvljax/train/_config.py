@@ -24,6 +24,12 @@ def _locations(kind: type[Task]) -> set[str]:
     return {name for name, hint in hints.items() if Path in (hint, *typing.get_args(hint))}
 
 
+def _movable(kind: type[Task]) -> set[str]:
+    """The settings that may differ from a stored run's."""
+    marked = (field.name for field in dataclasses.fields(kind) if field.metadata.get("movable"))
+    return {*_locations(kind), *marked}
+
+
 def _settings(task: Task) -> dict[str, Any]:
     settings = {}
     for name, value in dataclasses.asdict(task).items():
@@ -50,7 +56,7 @@ def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
             f"{', '.join(sorted(unknown))}."
         )
     paths = _locations(kind)
-    if fixed := set(locations) - paths:
+    if fixed := set(locations) - _movable(kind):
         raise InputError(f"{kind.name} has no setting {', '.join(sorted(fixed))} that is a path.")
     for name, value in {**settings, **locations}.items():
         if isinstance(value, list):
@@ -80,7 +86,7 @@ def check_settings(run: RunFolder, task: Task, seed: int, data: Location | None)
     config = run.config()
     before = {**_settings(stored_task(type(task), run)), "seed": config["seed"]}
     now = {**_settings(task), "seed": seed}
-    free = {"steps", *_locations(type(task))}
+    free = {"steps", *_movable(type(task))}
     changes = [
         f"  {name} was {before[name]}, and is now {value}"
         for name, value in now.items()

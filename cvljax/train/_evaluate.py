@@ -102,7 +102,7 @@ def evaluate(
         data: Other data, or the same data in another place; by default what the run read.
         devices: How many devices share each batch; all of them by default.
         verbose: Whether to show notes on the data, on standard error.
-        paths: New values for the task's settings that are paths, such as `images`.
+        paths: New values for the task's settings that may move, such as `images`.
 
     Returns:
         A dictionary shaped like result.json.

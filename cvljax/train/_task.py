@@ -142,6 +142,7 @@ class Task(abc.ABC):
 
     Each field is a setting: it becomes a flag, is stored with the run, and may not change when
     the run resumes. A field that holds a `Path` may change, as only the data's content counts.
+    So may one with `metadata={"movable": True}`.
     """
 
     name: ClassVar[str]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from cvljax.data._constituents import binary_tree
+from cvljax.data._constituents import binary_tree, sentence_spans
 from cvljax.nn._batch_norm import BatchMoments, BatchNorm
 from cvljax.nn._binary_tree_lstm import BinaryTreeLSTM
 from cvljax.nn._classifiers import Classifier
@@ -51,6 +51,7 @@ def test_batch_statistics_are_those_of_all_the_real_rows():
 
 def test_binary_trees_hold_the_given_spans_and_are_otherwise_balanced():
     assert binary_tree(1) == []
+    assert sentence_spans(["a", ".", "b", "c", "!"]) == [(0, 2), (2, 5)]
     assert binary_tree(4) == [(0, 1, 2), (2, 3, 4), (0, 2, 4)]
     assert binary_tree(4, [(1, 2), (1, 4), (0, 4)]) == [(1, 2, 3), (1, 3, 4), (0, 1, 4)]
     for length in range(2, 40):
@@ -60,6 +61,13 @@ def test_binary_trees_hold_the_given_spans_and_are_otherwise_balanced():
             made.remove((middle, stop))
             made.add((start, stop))
         assert made == {(0, length)}
+
+
+def test_long_padding_leaves_the_tree_lstms_gradient_finite():
+    layer, merges = BinaryTreeLSTM(3, 4, rngs=nnx.Rngs(0)), np.full((1, 400, 2), -1)
+    layer.join.bias[...], merges[0, 0] = jnp.ones(20), (0, 1)
+    grads = nnx.jit(nnx.grad(lambda layer: layer(normal(0, 1, 400, 3), merges)[0].sum()))(layer)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(grads))
 
 
 def test_the_binary_tree_lstm_is_the_recursive_one():

@@ -64,7 +64,7 @@ def test_a_navigator_learns_from_files_and_walks_in_a_users_simulator(corridor, 
     task = EQA(method=method, simulator="corridor:make", **SMALL)
     result = train.fit(task, tmp_path, data=corridor, devices=1, verbose=False)
     found = result["metrics"]["test"]
-    assert [found[f"{name}_10"] for name in ("d_0", "d_T", "d_delta", "walks")] == [10, 0, 10, 2]
+    assert [found[f"{name}_10"] for name in ("d_0", "d_T", "d_delta", "walks")] == [10, 0, 10, 1]
     assert "d_delta_30" not in found
     simple = result["tables"]["Agents that learn nothing"][-1]
     assert (simple["agent"], simple["d_T_10"], simple["d_delta_10"]) == ("always forward", 90, -80)
@@ -85,6 +85,8 @@ def test_without_a_simulator_only_imitation_is_scored(corridor, tmp_path):
     assert row["actions"] == row["recorded"] == "5 forward, stop"
     with pytest.raises(InputError, match="e1 has 12 moves"):
         train.predict(EQA, tmp_path, episode="e1")
+    later = train.evaluate(EQA, tmp_path, simulator="corridor:make", verbose=False)
+    assert later["metrics"]["test"]["d_delta_10"] == 10
 
 
 @pytest.mark.wide
@@ -125,7 +127,8 @@ def test_folders_of_images_are_read_in_the_order_of_their_numbers(tmp_path):
     for number in range(11):
         Image.new("L", (5, 5), number).save(tmp_path / "A" / f"frame{number}.png")
     actions = "Left " * 10 + "STOP"
-    (tmp_path / "train.csv").write_text(f"Episode;House;Question;Actions\nA;1;Why?;{actions}\n")
+    (tmp_path / "Train").mkdir()
+    (tmp_path / "Train/a.csv").write_text(f"Episode;House;Question;Actions\nA;1;Why?;{actions}\n")
     splits, views = read_episodes(tmp_path, 16)
     assert splits["train"][0].actions == (1,) * 10 + (3,)
     assert views.features[:, 0].tolist() == list(range(11))
@@ -135,6 +138,7 @@ def test_folders_of_images_are_read_in_the_order_of_their_numbers(tmp_path):
     ("old", "new", "message"),
     [
         ('"stop"', '"jump"', "line 1: 'jump' is not one of forward"),
+        ('"stop"', "3", "line 1: '3' is not one of forward"),
         ('"stop"', '"left"', "line 1: the last action, and no other, must be stop"),
         ('"stop"', '"left", "stop"', "line 1: there are 14 actions, but 13 views"),
         ("e1", "e0", "line 2: the episode e0 is also at"),
@@ -148,7 +152,12 @@ def test_bad_episodes_are_named(corridor, old, new, message):
         read_episodes(corridor, 16)
 
 
-def test_bad_views_and_simulators_are_named(corridor):
+def test_bad_views_and_simulators_are_named(corridor, monkeypatch):
+    task = EQA(simulator="corridor:make", **SMALL)
+    assert "No test episode has 50 moves" in load(task, corridor).notes[-1]
+    monkeypatch.setattr(Corridor, "render", lambda *_: np.zeros((1, 4, 4, 3), np.uint8))
+    with pytest.raises(InputError, match="render gave 1 views for 2 states"):
+        load(task, corridor)
     with pytest.raises(InputError, match="must give an object with start, move"):
         load(EQA(simulator="corridor:other", **SMALL), corridor)
     np.save(corridor / "e4.npy", np.zeros((13, 6, 8, 3)))

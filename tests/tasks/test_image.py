@@ -78,13 +78,23 @@ def test_other_folders_are_all_for_testing(photos, tmp_path):
     assert len({row for split in data.splits.values() for row in split.rows}) == 30
     assert load(task, photos, data.info).fingerprint == data.fingerprint
     shutil.copytree(photos / "Red", tmp_path / "red")
-    (name, split), *others = load(task, tmp_path, data.info).splits.items()
-    assert (name, others, split[np.arange(10)]["label"].tolist()) == ("test", [], [1] * 10)
+    other = load(task, tmp_path, data.info)
+    assert list(other.splits) == ["test"]
+    assert other.splits["test"][np.arange(2)]["label"].tolist() == [1, 1]
+    assert other.notes[0] == "8 images are left out, since the run was trained on them."
     with pytest.raises(InputError, match="has one class, red"):
         load(task, tmp_path)
     shutil.copytree(photos / "Red", tmp_path / "pink")
     with pytest.raises(InputError, match="the class 'pink', which the training split lacks"):
         load(task, tmp_path, data.info)
+
+
+def test_copies_of_an_image_stay_in_one_split(photos, tmp_path):
+    for path in shutil.copytree(photos, tmp_path / "twice").glob("*/?.png"):
+        shutil.copy(path, path.with_stem(f"{path.stem} copy"))
+    splits = load(ImageClassification(**SMALL), tmp_path).splits.values()
+    pictures = [{x.tobytes() for x in split[np.arange(len(split))]["pixels"]} for split in splits]
+    assert list(map(len, pictures)) == [24, 3, 3]
 
 
 def test_cifar_keeps_its_pixels_and_its_names(tmp_path):

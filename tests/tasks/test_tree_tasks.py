@@ -254,7 +254,7 @@ def test_nothing_is_cut_or_guessed_silently(files, tmp_path):
         (tmp_path / f"{name}.csv").write_text(f"{table}{'so ' * 70},a\n")
     data = load(TreeSentiment(), tmp_path)
     assert "1 are left out: each has more words than --max-words, 64" in data.notes[2]
-    assert data.notes[0] == "3 test examples are in the training file too."
+    assert data.notes[0] == "3 test examples are in the training split too."
     assert data.splits["test"].lengths.max() == 70
     for row, message in [("so " * 257 + ",a", "257 words"), ("odd,c", "label 'c' is not among")]:
         (tmp_path / "test.csv").write_text(table + row)
