@@ -5,16 +5,18 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from cvljax.nn._layers import GRU, PatchEncoder
+from cvljax.nn._layers import GRU
 from cvljax.nn._text import LSTM
 
-_QUESTION, _ACTION, _IMAGE, _PATCH = 64, 32, 128, 48
+_QUESTION, _ACTION, _IMAGE = 64, 32, 128
+_PATCH, _FEATURES, _KEPT = 4, 32, 8
 
 
 class Navigator(nnx.Module):
     """Two GRU layers over the view, the question and the last action.
 
-    With `gated`, they also get the product of the first two. With no `words`, there is no question.
+    With `gated`, the question scales the features of each patch of the view, as in Chaplot et al.
+    (2018), arXiv:1706.07230. With no `words`, there is no question.
     """
 
     def __init__(
@@ -23,12 +25,13 @@ class Navigator(nnx.Module):
         self.words = nnx.Embed(words, _QUESTION, rngs=rngs) if words else None
         readers = [LSTM(_QUESTION, _QUESTION, rngs=rngs) for _ in range(2 if words else 0)]
         self.readers = nnx.data(readers)
-        self.patches = PatchEncoder(_PATCH, rngs=rngs)
-        self.view = nnx.Linear((view_size // PatchEncoder.PATCH) ** 2 * _PATCH, _IMAGE, rngs=rngs)
-        self.gate = nnx.Linear(_QUESTION, _IMAGE, rngs=rngs) if gated else None
+        self.patches = nnx.Linear(3 * _PATCH**2, _FEATURES, rngs=rngs)
+        self.gate = nnx.Linear(_QUESTION, _FEATURES, rngs=rngs) if gated else None
+        self.squeeze = nnx.Linear(_FEATURES, _KEPT, rngs=rngs)
+        self.view = nnx.Linear((view_size // _PATCH) ** 2 * _KEPT, _IMAGE, rngs=rngs)
         # The last row stands for no action yet.
         self.actions = nnx.Embed(actions + 1, _ACTION, rngs=rngs)
-        inputs = (1 + gated) * _IMAGE + _QUESTION + _ACTION
+        inputs = _IMAGE + _QUESTION + _ACTION
         self.layers = nnx.data([GRU(inputs, hidden, rngs=rngs), GRU(hidden, hidden, rngs=rngs)])
         self.head = nnx.Linear(hidden, actions, rngs=rngs)
 
@@ -42,20 +45,20 @@ class Navigator(nnx.Module):
         return _standardized(x[:, -1])
 
     def see(self, views: Array) -> Array:
-        """The embedding of each view, from RGB bytes `(batch, steps, size, size, 3)`."""
-        lead, side = views.shape[:2], PatchEncoder.PATCH
-        count = views.shape[2] // side
-        patches = views.reshape(-1, count, side, count, 3 * side).swapaxes(2, 3)
-        features = self.patches(patches.reshape(-1, 3 * side**2) / 64 - 2)
-        return _standardized(self.view(jax.nn.relu(features).reshape(*lead, -1)))
+        """The features of each view's patches, from RGB bytes `(batch, steps, size, size, 3)`."""
+        count = views.shape[2] // _PATCH
+        patches = views.reshape(-1, count, _PATCH, count, 3 * _PATCH).swapaxes(2, 3)
+        return jax.nn.relu(self.patches(patches.reshape(*views.shape[:2], count**2, -1) / 64 - 2))
 
     def __call__(
         self, image: Array, question: Array, last: Array, memory: Array | None = None
     ) -> tuple[Array, Array]:
         """The scores of the actions at each step, and the memory `(batch, 2, hidden)` after all."""
-        parts = [image, jnp.repeat(question[:, None], image.shape[1], axis=1), self.actions(last)]
         if self.gate is not None:
-            parts.append(image * self.gate(question)[:, None])
+            image *= 1 + self.gate(question)[:, None, None]
+        view = self.view(jax.nn.relu(self.squeeze(image)).reshape(*last.shape, -1))
+        asked = jnp.repeat(question[:, None], last.shape[1], axis=1)
+        parts = [jax.nn.relu(_standardized(view)), asked, self.actions(last) * _ACTION**0.5]
         x, real, ends = jnp.concatenate(parts, axis=-1), jnp.ones(last.shape, bool), []
         for index, layer in enumerate(self.layers):
             x = layer.states(x, real, None if memory is None else memory[:, index])

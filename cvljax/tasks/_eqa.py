@@ -58,23 +58,23 @@ class EQA(EQAWalks, Optimized, Intervening):
     queries: ClassVar[Mapping[str, type]] = {"predict": Query, "explain": Query}
     _mixes_padding: ClassVar[bool] = True
 
-    steps: int = 2500
+    steps: int = 6000
     """The number of updates."""
-    batch_size: int = 16
+    batch_size: int = 12
     """Episodes per update, over all devices."""
-    learning_rate: float = 3e-3
+    learning_rate: float = 5e-3
     """The first step's rate."""
     max_gradient_norm: float = 1.0
     """Longer gradients are scaled down to this; inf for no limit."""
-    eval_every: int = 500
+    eval_every: int = 1000
     """Steps between validations. The best loss chooses the weights that are reported."""
-    hidden: int = 96
+    hidden: int = 64
     """The width of each GRU layer."""
     gated: bool = True
-    """Whether the GRU also gets the product of the view's and the question's embeddings."""
+    """Whether the question scales the view's features, so that what it names stands out."""
     question: bool = True
     """Whether the agent is told the question."""
-    inflection_weight: float = 4.0
+    inflection_weight: float = 3.0
     """How much more an action counts if it differs from the last (Wijmans et al., 2019)."""
     prior: float = 0.75
     """u has the prior Beta(prior, prior), from which mixup draws too."""
@@ -122,5 +122,5 @@ class EQA(EQAWalks, Optimized, Intervening):
 
 def _encode(model: Navigator, batch: Any) -> dict[str, Any]:
     real = batch["actions"] >= 0
-    image = jnp.where(real[..., None], model.see(batch["views"]), 0)
+    image = jnp.where(real[..., None, None], model.see(batch["views"]), 0)
     return {"image": (image, real), "question": model.read(batch["tokens"])}

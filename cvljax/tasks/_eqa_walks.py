@@ -106,9 +106,7 @@ class EQAWalks(EQAData):
         for away in self.distances:
             long = order[lengths[order] > away]
             # Paths to one target merge, and an agent that starts alike ends alike.
-            distinct = {
-                _ending(source.episodes[row], away): row for row in order[lengths[order] > away]
-            }
+            distinct = {_ending(source.episodes[row], away): row for row in long}
             if not len(rows := np.array(list(distinct.values()))[: self.walks]):
                 continue
             episodes = [source.episodes[row] for row in rows]

@@ -59,9 +59,8 @@ def load_images(path: Path | None, info: dict[str, Any] | None, size: int, held_
         held = {digests[row] for row in distinct[hold_out_by_label(labels[distinct], held_out)]}
         if not held:
             raise InputError(f"{path} has too few different images per class to hold any out.")
-        return [r for r in train if digests[r] not in held], [
-            r for r in train if digests[r] in held
-        ]
+        rest = [row for row in train if digests[row] not in held]
+        return rest, [row for row in train if digests[row] in held]
 
     classes = np.unique(labels[rows["train"]]).tolist() if info is None else info["labels"]
     if len(classes) < 2:
