@@ -63,7 +63,7 @@ class ImageClassification(Optimized, Intervening):
     eval_every: int = 250
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     network: Literal["narrow", "vgg-19", "resnet-18", "resnet-101", "densenet-121"] = "narrow"
-    """narrow has five convolutions and 135,000 parameters. The others need an accelerator."""
+    """narrow has five convolutions and 136,000 parameters. The others need an accelerator."""
     image_size: int = 32
     """The side that images are scaled to."""
     held_out: float = 0.1

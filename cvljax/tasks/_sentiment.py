@@ -105,6 +105,10 @@ class Sentiment(TextTask, Intervening):
 
     steps: int = 4000
     """The number of updates."""
+    learning_rate: float = 6e-3
+    """The first step's rate."""
+    weight_decay: float = 0.2
+    """On the matrices, and on each word's change from its first vector."""
     eval_every: int = 200
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     model: Literal["lstm", "tree-lstm"] = "lstm"
