@@ -90,7 +90,7 @@ class Sentiment(TextTask, Intervening):
             "phrases": False,
             "search_steps": 2,
         },
-        "cpu-tree": {"model": "tree-lstm", "steps": 1500, "eval_every": 100, "batch_size": 32},
+        "cpu-tree": {"model": "tree-lstm", "steps": 1000, "eval_every": 100, "batch_size": 32},
         "paper": {**_PAPER, "steps": 26_940, "eval_every": 2694},
         "paper-tree": {**_PAPER, "model": "tree-lstm", "steps": 2770, "eval_every": 277},
     }
@@ -103,13 +103,15 @@ class Sentiment(TextTask, Intervening):
     _directions: ClassVar[int] = 1
     _mixes_padding: ClassVar[bool] = True
 
-    steps: int = 4000
+    steps: int = 3000
     """The number of updates."""
-    learning_rate: float = 6e-3
+    batch_size: int = 128
+    """Examples per update, over all devices."""
+    learning_rate: float = 8e-3
     """The first step's rate."""
-    weight_decay: float = 0.2
+    weight_decay: float = 0.03
     """On the matrices, and on each word's change from its first vector."""
-    eval_every: int = 200
+    eval_every: int = 250
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     model: Literal["lstm", "tree-lstm"] = "lstm"
     """tree-lstm follows SST's constituency trees, and a balanced tree for any other text."""
@@ -123,12 +125,16 @@ class Sentiment(TextTask, Intervening):
     """Texts with edits that change their label, as in imdb_cad. They are one more test split."""
     max_words: int = 1024
     """Longer texts are not trained on, and a note counts them. They are still scored."""
-    dropout: float = 0.3
+    dropout: float = 0.4
     """On the word vectors."""
+    word_dropout: float = 0.15
+    """The chance that training replaces a word by the unknown word."""
     output_dropout: float = 0.3
     """On the state that is classified."""
     word_rate: float | None = None
     """If given, the word vectors are trained by plain SGD at this rate."""
+    clip: float = 2.0
+    """M, the largest importance weight (Eq. 4)."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
