@@ -117,8 +117,8 @@ class Houses:
     def map(self, states: Sequence[_State]) -> Map:
         """The plan of the house that these states are in, with one pixel per cell."""
         cells, things = self._plans[states[0].house]
-        floors = (np.array(list(ROOMS.values()))[cells] + 2 * 225) // 3
-        picture = np.where(cells[..., None] == WALL, 90, floors).astype(np.uint8)
+        floors = (np.array(list(ROOMS.values()))[cells.clip(0)] + 2 * 225) // 3
+        picture = np.where(cells[..., None] <= WALL, 90, floors).astype(np.uint8)
         picture[things[:, 0], things[:, 1]] = np.array(list(COLOURS.values()))[things[:, 3]]
         row, column = things[states[0].target, :2].tolist()
         return Map(picture, np.array([(s.column, s.row) for s in states], float), (column, row))

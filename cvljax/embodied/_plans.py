@@ -29,18 +29,18 @@ SHAPES = ("ball", "box", "cone")
 WALL = -1
 CELL_METRES = 0.5
 
-_ROWS, _COLUMNS, _PER_SIDE, _NARROWEST = 19, 54, 4, 9
+_ROWS, _COLUMNS, _PER_SIDE, _NARROWEST, _FRAME = 19, 54, 4, 9, 2
 
 
 class Plan(NamedTuple):
     cells: NDArray[np.int8]
-    """`WALL`, or an index into `ROOMS`. A doorway belongs to its room."""
+    """An index into `ROOMS`, or a wall: `WALL`, less the index of any room whose door it frames."""
     things: NDArray[np.int8]
     """Each one's row, column, shape and colour. In a room, no two share a shape or a colour."""
 
     @property
     def free(self) -> NDArray[np.bool_]:
-        free: NDArray[np.bool_] = self.cells != WALL
+        free: NDArray[np.bool_] = self.cells > WALL
         free[self.things[:, 0], self.things[:, 1]] = False
         return free
 
@@ -56,6 +56,8 @@ def draw_plan(rng: np.random.Generator) -> Plan:
             kind, rows = next(kinds), middle + side * np.arange(3, rng.integers(7, 10))
             cells[rows, left + 1 : right] = kind
             door = rng.integers(left + 1, right - 1)
+            frame = slice(max(door - _FRAME, left + 1), min(door + 2 + _FRAME, right))
+            cells[middle + 2 * side, frame] = WALL - kind
             cells[middle + 2 * side, door : door + 2] = kind
             # One to each third of the room, and none by the door, so that they block nothing.
             thirds = np.linspace(left + 1, right, len(SHAPES) + 1).astype(int)

@@ -38,13 +38,14 @@ def _rays(size: int) -> tuple[NDArray[Any], ...]:
 
 
 def _walls(cells: Array, pose: Array, size: int) -> tuple[Array, Array]:
-    """The depth and colour of each column's wall, which is that of the room it is seen from."""
+    """The depth and colour of each column's wall, which is a door's or that of the room before it."""
     ahead, aside, depths, sideways = _rays(size)
     front, right = (jnp.asarray(AHEAD)[(pose[0] + turn) % 4] for turn in (0, 1))
     rows, columns = (pose[1 + i] + ahead * front[i] + aside * right[i] for i in (0, 1))
     met = cells.at[rows, columns].get(mode="clip", wrap_negative_indices=False)
-    hit, ray = jnp.where(met == WALL, np.arange(_REACH), _REACH - 1).min(axis=1), np.arange(size)
+    hit, ray = jnp.where(met <= WALL, np.arange(_REACH), _REACH - 1).min(axis=1), np.arange(size)
     room = jnp.where(hit > 0, met[ray, hit - 1], cells[pose[1], pose[2]])
+    room = jnp.where(met[ray, hit] < WALL, WALL - met[ray, hit], room)
     depth = jnp.asarray(depths, jnp.float32)[ray, hit]
     light = jnp.where(jnp.asarray(sideways)[ray, hit], 0.85, 1) * (0.6 + 0.4 / (1 + depth / 4))
     return depth, jnp.array(list(ROOMS.values()), jnp.float32)[room] * light[:, None]
