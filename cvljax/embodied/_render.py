@@ -38,7 +38,7 @@ def _rays(size: int) -> tuple[NDArray[Any], ...]:
 
 
 def _walls(cells: Array, pose: Array, size: int) -> tuple[Array, Array]:
-    """The depth and colour of each column's wall, which is a door's or that of the room before it."""
+    """The depth and colour of each column's wall: a door frame's, or the room's before it."""
     ahead, aside, depths, sideways = _rays(size)
     front, right = (jnp.asarray(AHEAD)[(pose[0] + turn) % 4] for turn in (0, 1))
     rows, columns = (pose[1 + i] + ahead * front[i] + aside * right[i] for i in (0, 1))

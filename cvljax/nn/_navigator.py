@@ -22,7 +22,7 @@ class Navigator(nnx.Module):
     def __init__(
         self, words: int, actions: int, view_size: int, hidden: int, *, gated: bool, rngs: nnx.Rngs
     ) -> None:
-        self.words = nnx.Embed(words, _QUESTION, rngs=rngs) if words else None
+        self.words = _embedding(words, _QUESTION, rngs) if words else None
         readers = [LSTM(_QUESTION, _QUESTION, rngs=rngs) for _ in range(2 if words else 0)]
         self.readers = nnx.data(readers)
         self.patches = nnx.Linear(3 * _PATCH**2, _FEATURES, rngs=rngs)
@@ -30,7 +30,7 @@ class Navigator(nnx.Module):
         self.squeeze = nnx.Linear(_FEATURES, _KEPT, rngs=rngs)
         self.view = nnx.Linear((view_size // _PATCH) ** 2 * _KEPT, _IMAGE, rngs=rngs)
         # The last row stands for no action yet.
-        self.actions = nnx.Embed(actions + 1, _ACTION, rngs=rngs)
+        self.actions = _embedding(actions + 1, _ACTION, rngs)
         inputs = _IMAGE + _QUESTION + _ACTION
         self.layers = nnx.data([GRU(inputs, hidden, rngs=rngs), GRU(hidden, hidden, rngs=rngs)])
         self.head = nnx.Linear(hidden, actions, rngs=rngs)
@@ -39,10 +39,12 @@ class Navigator(nnx.Module):
         """The embedding of each question. Token 0 is padding."""
         if self.words is None:
             return jnp.zeros((len(tokens), _QUESTION), jnp.float32)
-        x = self.words(tokens) * _QUESTION**0.5
+        x, real = self.words(tokens), tokens > 0
+        bag = x.sum(1, where=real[..., None]) / jnp.sqrt(jnp.maximum(real.sum(1, keepdims=True), 1))
         for reader in self.readers:
-            x = reader(x, tokens > 0)
-        return _standardized(x[:, -1])
+            x = reader(x, real)
+        # Alone, the LSTM can forget the words before the rest has learned what they are for.
+        return x[:, -1] + bag
 
     def see(self, views: Array) -> Array:
         """The features of each view's patches, from RGB bytes `(batch, steps, size, size, 3)`."""
@@ -58,7 +60,7 @@ class Navigator(nnx.Module):
             image *= 1 + self.gate(question)[:, None, None]
         view = self.view(jax.nn.relu(self.squeeze(image)).reshape(*last.shape, -1))
         asked = jnp.repeat(question[:, None], last.shape[1], axis=1)
-        parts = [jax.nn.relu(_standardized(view)), asked, self.actions(last) * _ACTION**0.5]
+        parts = [jax.nn.relu(jax.nn.standardize(view, epsilon=1e-3)), asked, self.actions(last)]
         x, real, ends = jnp.concatenate(parts, axis=-1), jnp.ones(last.shape, bool), []
         for index, layer in enumerate(self.layers):
             x = layer.states(x, real, None if memory is None else memory[:, index])
@@ -66,5 +68,5 @@ class Navigator(nnx.Module):
         return self.head(x), jnp.stack(ends, axis=1)
 
 
-def _standardized(x: Array) -> Array:
-    return jax.nn.standardize(x, axis=-1, epsilon=1e-3)
+def _embedding(count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    return nnx.Embed(count, width, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)
