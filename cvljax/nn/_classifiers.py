@@ -27,11 +27,18 @@ def _conv(
     )
 
 
-def _halve(x: Array, reduce: Callable[..., Array]) -> Array:
+def _halve(x: Array, join: Callable[[Array, Array], Array]) -> Array:
     # On a CPU, this has a much quicker gradient than a pooling window.
     batch, rows, columns, width = x.shape
     blocks = x[:, : rows // 2 * 2, : columns // 2 * 2].reshape(batch, rows // 2, 2, -1, 2, width)
-    return reduce(blocks, axis=(2, 4))
+    pairs = join(*jnp.unstack(blocks, axis=2))
+    return join(*jnp.unstack(pairs, axis=3))
+
+
+def _larger(a: Array, b: Array) -> Array:
+    # The gradient of `max` looks for the maximum again. If XLA recomputes the input with other
+    # rounding, it finds none, and gives NaN.
+    return jnp.where(a > b, a, b)
 
 
 class _Plain(nnx.Module):
@@ -40,7 +47,7 @@ class _Plain(nnx.Module):
 
     def __call__(self, x: Array, moments: Moments) -> Array:
         x = self.norm(self.conv(x), moments)
-        return jax.nn.relu(_halve(x, jnp.max) if self.pool else x)
+        return jax.nn.relu(_halve(x, _larger) if self.pool else x)
 
 
 class _Residual(nnx.Module):
@@ -72,7 +79,7 @@ class _Preactivated(nnx.Module):
     def __call__(self, x: Array, moments: Moments) -> Array:
         x = jax.nn.relu(self.norm(x, moments))
         x = x if self.conv is None else self.conv(x)
-        return _halve(x, jnp.mean) if self.pool else x
+        return _halve(x, jnp.add) / 4 if self.pool else x
 
 
 class _Dense(nnx.Module):

@@ -7,7 +7,7 @@ from flax import nnx
 from cvljax.data._constituents import binary_tree, sentence_spans
 from cvljax.nn._batch_norm import BatchMoments, BatchNorm
 from cvljax.nn._binary_tree_lstm import BinaryTreeLSTM
-from cvljax.nn._classifiers import Classifier
+from cvljax.nn._classifiers import Classifier, _halve, _larger
 from tests.helpers import SHARED, SPLIT, close, normal, on_four_devices
 
 SMALLER_STEM = (7 * 7 - 3 * 3) * 3 * 64
@@ -34,6 +34,12 @@ def test_the_networks_have_the_standard_sizes(network, count):
     params, logits = jax.eval_shape(build)
     assert sum(leaf.size for leaf in jax.tree.leaves(params)) == count
     assert logits.shape == (2, 10)
+
+
+def test_pooling_is_flaxs():
+    x = normal(0, 2, 5, 6, 3)
+    close(_halve(x, _larger), nnx.max_pool(x, (2, 2), (2, 2)))
+    close(_halve(x, jnp.add) / 4, nnx.avg_pool(x, (2, 2), (2, 2)))
 
 
 def test_batch_statistics_are_those_of_all_the_real_rows():
