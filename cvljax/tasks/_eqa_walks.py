@@ -194,7 +194,8 @@ class EQAWalks(EQAData):
         if environment is not None and (draw := getattr(environment, "map", None)):
             steps = range(len(episode.actions) - 1 - query.away, len(episode.actions))
             shortest = draw([environment.start(episode.name, step) for step in steps])
-            figures["From above"] = draw_walk(*draw(states), shortest=shortest.path)
+            picture, path, target = draw(states)
+            figures["From above"] = draw_walk(picture, path, target, shortest.path)
         return [Section(episode.question, text, figures=figures, animations={"Its view": views})]
 
 

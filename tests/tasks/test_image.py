@@ -70,6 +70,20 @@ def test_from_folders_to_the_pixels_that_matter(photos, tmp_path):
     assert "data:image/svg" in page.read_text()
 
 
+@pytest.mark.wide
+@pytest.mark.parametrize("network", ["vgg-19", "resnet-18", "resnet-101", "densenet-121"])
+def test_the_full_networks_take_steps_that_lower_the_loss(photos, network):
+    task = ImageClassification.from_preset("paper", network=network, learning_rate=1e-3, shift=0)
+    data = load(task, photos)
+    stepper = Stepper(task, data.info, make_mesh(1))
+    state, key, losses = stepper.initial_state(0), stepper.key(0, "training"), []
+    batch = make_batch(data.splits["train"], 6 * np.arange(4), 4)
+    for _ in range(3):
+        state, totals = stepper.update(state, key, batch)
+        losses.append(float(totals["loss"][0]))
+    assert losses[2] < 0.98 * losses[0]
+
+
 def test_other_folders_are_all_for_testing(photos, tmp_path):
     task = ImageClassification(**SMALL)
     data = load(task, photos)
