@@ -20,21 +20,16 @@ def test_every_preset_makes_every_method(kind):
         assert steps == sorted(set(steps))
 
 
+@pytest.mark.wide
 @pytest.mark.four_devices
 @pytest.mark.parametrize(
     "task",
     [
         VQA(attention="latent-region", examples=64, **SMALL),
-        pytest.param(
-            VQA(method="counterfactual", ordinary_steps=0, search_steps=2, examples=64, **SMALL),
-            marks=pytest.mark.wide,
-        ),
-        pytest.param(
-            SemisupVAE(method="sparsemax", warm_steps=0, examples=60, hidden=8),
-            marks=pytest.mark.wide,
-        ),
-        pytest.param(SignalGame.from_preset("quick", method="nvil"), marks=pytest.mark.wide),
-        pytest.param(BitVectorVAE.from_preset("quick", method="sparsemap"), marks=pytest.mark.wide),
+        VQA(method="counterfactual", ordinary_steps=0, search_steps=2, examples=64, **SMALL),
+        SemisupVAE(method="sparsemax", warm_steps=0, examples=60, hidden=8),
+        SignalGame.from_preset("quick", method="nvil"),
+        BitVectorVAE.from_preset("quick", method="sparsemap"),
     ],
     ids=lambda task: task.name,
 )
