@@ -73,7 +73,7 @@ def read_episodes(root: Path, size: int) -> tuple[dict[str | None, list[Episode]
 
 def _read(file: File, places: dict[str, str]) -> list[Episode]:
     episodes = []
-    for place, (name, house, question, listed) in read_records(file, _COLUMNS):
+    for place, (name, house, question, listed) in read_records(file, _COLUMNS, ["actions"]):
         words = re.findall(r"[^\s,;'\"\[\]]+", listed.lower())
         if unknown := [word for word in words if word not in ACTIONS]:
             raise InputError(f"{place}: {unknown[0]!r} is not one of {', '.join(ACTIONS)}.")

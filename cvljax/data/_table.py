@@ -104,12 +104,17 @@ def _unquoted(cell: str) -> str:
     return quoted[1].replace('""', '"') if quoted else cell
 
 
-def read_records(file: File, columns: Columns) -> Iterator[Record]:
-    """As `read_table`, but a .jsonl file has one JSON object per line."""
-    return (_read_json_lines if file.name.endswith(".jsonl") else read_table)(file, columns)
+def read_records(file: File, columns: Columns, lists: Sequence[str] = ()) -> Iterator[Record]:
+    """As `read_table`, but a .jsonl file has one JSON object per line.
+
+    There, the fields named in `lists` may be lists, which are joined with spaces.
+    """
+    if file.name.endswith(".jsonl"):
+        return _read_json_lines(file, columns, lists)
+    return read_table(file, columns)
 
 
-def _read_json_lines(file: File, columns: Columns) -> Iterator[Record]:
+def _read_json_lines(file: File, columns: Columns, lists: Sequence[str]) -> Iterator[Record]:
     for place, line in file.placed_lines():
         try:
             value = json.loads(line)
@@ -117,15 +122,12 @@ def _read_json_lines(file: File, columns: Columns) -> Iterator[Record]:
             raise InputError(f"{place}: not valid JSON: {error}.") from None
         if not isinstance(value, dict):
             raise InputError(f"{place}: expected an object with {', '.join(columns)}.")
-        cells = {_plain(k): text for k, v in value.items() if (text := _as_text(v)) is not None}
+        cells = {_plain(k): str(v) for k, v in value.items() if isinstance(v, str | int | float)}
+        for key, items in value.items():
+            if isinstance(items, list) and _plain(key) in lists:
+                cells[_plain(key)] = " ".join(map(str, items))
         chosen = zip(_chosen(list(cells), columns), columns, strict=True)
         yield _record(place, cells, [name or column for name, column in chosen])
-
-
-def _as_text(value: object) -> str | None:
-    if isinstance(value, list) and all(isinstance(each, str | int) for each in value):
-        return " ".join(map(str, value))
-    return str(value) if isinstance(value, str | int | float) else None
 
 
 def _record(place: str, cells: dict[str, str], names: list[str]) -> Record:

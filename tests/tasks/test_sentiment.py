@@ -107,3 +107,9 @@ def test_the_paper_preset_has_two_optimisers():
     updates, _ = jax.jit(lambda: optimizer.update(grads, optimizer.init(params), params))()
     close(updates["encoder"]["words"]["change"][...], np.full((2, 3), -0.1 * 3))
     close(updates["head"]["bias"][...], [-0.05, -0.05])
+
+
+def test_a_list_of_labels_is_not_read_as_one_label(tmp_path):
+    (tmp_path / "reviews.jsonl").write_text('{"text": "fine", "label": [1, 2]}')
+    with pytest.raises(InputError, match="line 1: label is missing"):
+        load(Sentiment(), tmp_path)
