@@ -18,8 +18,8 @@ def tokenize(text: str) -> list[str]:
     return re.findall(r"\w+|'s\b", text.lower())
 
 
-def list_words(questions: Sequence[Question], min_count: int) -> list[str]:
-    counts = collections.Counter(word for q in questions for word in tokenize(q.text))
+def list_words(texts: Sequence[str], min_count: int) -> list[str]:
+    counts = collections.Counter(word for text in texts for word in tokenize(text))
     return ["<padding>", "<unknown>", *sorted(w for w in counts if counts[w] >= min_count)]
 
 

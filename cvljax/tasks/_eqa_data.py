@@ -15,7 +15,7 @@ from cvljax._importing import import_named
 from cvljax.data._episodes import Episode, fit_views, read_episodes
 from cvljax.data._hold_out import choose_share, complete_splits
 from cvljax.data._padded import choose_widths
-from cvljax.data._vocabulary import encode_words, tokenize
+from cvljax.data._vocabulary import encode_words, list_words, tokenize
 from cvljax.embodied import Environment, Houses
 from cvljax.train import Data, Task
 from cvljax.train._task import require_positive, require_range
@@ -155,8 +155,8 @@ class EQAData(Task):
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
         sources, views, notes = self._sources(path, info)
         if info is None:
-            met = {word for each in sources["train"].episodes for word in tokenize(each.question)}
-            info = {"words": ["<padding>", "<unknown>", *sorted(met)], "views": views}
+            questions = [episode.question for episode in sources["train"].episodes]
+            info = {"words": list_words(questions, 1), "views": views}
             info["houses"] = sorted({episode.house for episode in sources["train"].episodes})
         splits, digest = {}, hashlib.sha256(views.encode())
         for name, source in sources.items():

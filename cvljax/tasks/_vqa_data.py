@@ -151,7 +151,7 @@ class VQAData(Task):
         mean, variance = regions.moments(np.array(list(dict.fromkeys(images.tolist()))))
         # The floor keeps a feature that is almost always zero from being blown up.
         scale = np.sqrt(variance + (0.01 * variance.mean() or 1))
-        words = list_words(questions, self.min_word_count)
+        words = list_words([question.text for question in questions], self.min_word_count)
         moments = {"mean": mean.tolist(), "scale": scale.tolist()}
         return {"source": source, "words": words, "answers": answers, **moments}
 

@@ -51,7 +51,7 @@ def test_encoding_gives_every_listed_answer_its_official_credit():
     questions = [Question("How many?", "1", answers, answers[0], "other", "") for answers in groups]
     answers = list_answers(questions[:4], 1)
     assert answers == ["2", "3", "b, c"]
-    arrays = encode(questions, list_words(questions, 1), answers, width=3)
+    arrays = encode(questions, list_words([q.text for q in questions], 1), answers, width=3)
     assert arrays["tokens"][0].tolist() == [2, 3, 0]
     credit = np.zeros((5, 3))
     np.add.at(credit, (np.arange(5)[:, None], arrays["answers"]), arrays["scores"])
