@@ -121,7 +121,7 @@ class LatentTreeEncoder(nnx.Module):
         *,
         scorer: Callable[[Array], Array] | None = None,
         structure: DependencyTree = DependencyTree(),  # noqa: B008 (frozen)
-        solver: ActiveSet | FrankWolfe = ActiveSet(max_steps=10, capacity=11),  # noqa: B008
+        solver: ActiveSet | FrankWolfe = ActiveSet(max_steps=10, capacity=11, break_ties=True),  # noqa: B008
         rngs: nnx.Rngs,
     ) -> None:
         self.tree_lstm = TreeLSTM(in_features, hidden, rngs=rngs)

@@ -32,9 +32,16 @@ class ActiveSet(Solver):
             which is 8n + 32 for a tree, or one more than the penalised parts if that is less.
             On a CPU, slots that stay unused cost little.
         tol: The duality gap that counts as exact; by default a few times its rounding error.
+        break_ties: Whether a fixed preference, and not rounding, chooses among outcomes that tie.
+            The marginals stay the same, and a small mixture then rarely depends on the device.
     """
 
+    break_ties: bool = False
     _spans: ClassVar[bool] = True
+
+    @property
+    def _breaks_ties(self) -> bool:
+        return self.break_ties
 
     def _limits(self, usual: int, parts: int) -> tuple[int, int]:
         capacity = self.capacity or min(usual, parts + 1)

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cvljax._arrays import check_count, check_range, epsilon
@@ -22,6 +23,7 @@ from cvljax.solvers._spanning import FIRST_TILT, tilted
 from cvljax.structures._tabular import Tables
 
 _RUNNING = -1
+_NUDGE = 2e-3
 
 
 class Offer(NamedTuple):
@@ -62,6 +64,10 @@ class Solver(abc.ABC):
         if self.tol is not None:
             check_range(self.tol, "tol", 0)
 
+    @property
+    def _breaks_ties(self) -> bool:
+        return False
+
     @abc.abstractmethod
     def _limits(self, usual: int, parts: int) -> tuple[int, int]:
         """The capacity and the most steps, from the shape's usual capacity and its parts."""
@@ -97,6 +103,13 @@ class _Carry(NamedTuple):
     state: Any
     tilt: Array
     """Positive while the solved mixture is being made to span its face."""
+    nudged: Array
+    """Whether ties are still being broken. Once that finds nothing, the true scores decide."""
+
+
+def _preference(like: Array) -> Array:
+    """A cost for each option, far above rounding. It is not linear, so that sums rarely tie."""
+    return jnp.asarray(_NUDGE * np.sqrt(np.linspace(0.1, 1, like.shape[-1])), like.dtype)
 
 
 def solve(
@@ -125,6 +138,10 @@ def solve(
         if solver._spans:
             known = Slots(loops, old.used), old.state, old.vertices, old.live, point
             point = loops.only_if(old.tilt > 0, lambda: tilted(polytope, *known, old.tilt), point)
+        # The last look only measures the gap, so it must be exact.
+        nudged = old.nudged & (old.steps < max_steps)
+        if solver._breaks_ties:
+            point += jnp.where(nudged, _preference(point), 0)
         vertex, _ = polytope.best(loops, polytope.lower(tables, point), lengths)
         slot = first_true(~old.live)
         slots = Slots(loops, jnp.maximum(old.used, slot + 1))
@@ -165,7 +182,7 @@ def solve(
         if solver._spans:
             # Too steep a tilt leaves the face. An outcome that adds no direction ends the search.
             tilt = jnp.where(on_face, old.tilt * at(live, slot), old.tilt / 4)
-            tilt = jnp.where(spanning, tilt, FIRST_TILT * (solved & (count > 1)))
+            tilt = jnp.where(spanning, tilt, FIRST_TILT * (solved & (count > 1) & ~nudged))
             tilt = jnp.where((tilt > 8 * tolerance) & (count < capacity), tilt, 0).astype(dtype)
 
         status = jnp.int32(_RUNNING)
@@ -173,16 +190,15 @@ def solve(
             (count > capacity, Status.OUT_OF_CAPACITY.value),
             (old.steps >= max_steps, Status.OUT_OF_STEPS.value),
             (jnp.isnan(gap + jnp.sum(probs)), Status.BAD_SCORES.value),
-            (solved, jnp.where(tilt > 0, _RUNNING, Status.EXACT.value)),
+            (solved, jnp.where((tilt > 0) | nudged, _RUNNING, Status.EXACT.value)),
         ):
             status = jnp.where(stop, jnp.int32(code), status)
         # The last move is not kept, so the gap is that of the mixture that is returned.
         moved = (status == _RUNNING) & ~solved
         probs, steps = jnp.where(moved | spanning, probs, old.probs), old.steps + moved
         gap = jnp.where(spanning, old.gap, gap)
-        return _Carry(
-            vertices, probs, slots.used, status, gap, steps, values, distances, live, state, tilt
-        )
+        rest = values, distances, live, state, tilt, nudged & ~solved
+        return _Carry(vertices, probs, slots.used, status, gap, steps, *rest)
 
     zeros = jnp.zeros(TILE, dtype)
     probs = put(zeros, 1, 0)
@@ -198,6 +214,7 @@ def solve(
         live=probs > 0,
         state=solver._start(probs),
         tilt=zeros[0],
+        nudged=jnp.asarray(solver._breaks_ties),
     )
 
     def running(carry: _Carry) -> Array:

@@ -71,7 +71,7 @@ class Encoder(nnx.Module):
             width,
             width,
             scorer=ArcScorer(width, width, kind=task.scorer, reach=task.reach, rngs=rngs),
-            solver=ActiveSet(max_steps=steps, capacity=steps + 1),
+            solver=ActiveSet(max_steps=steps, capacity=steps + 1, break_ties=True),
             rngs=rngs,
         )
         # An array, so that another temperature needs no compilation.
