@@ -21,7 +21,13 @@ class Common:
     preset: str = "cpu"
     """quick (seconds), cpu (minutes on two cores) or paper (the published settings)."""
     devices: int | None = None
-    """How many devices share each batch; all by default. On a CPU it makes virtual ones."""
+    """How many devices this process uses; all by default. On a CPU it makes virtual ones."""
+    coordinator: str | None = None
+    """With several hosts: HOST:PORT, at which process 0 listens."""
+    processes: int | None = None
+    """With several hosts: how many processes run this command."""
+    process_index: int | None = None
+    """With several hosts: this one's number, from 0. Only process 0 uses --out."""
     log_every: int = 50
     """Steps between the training rows of metrics.jsonl."""
     checkpoint_every: int | None = None
@@ -34,6 +40,8 @@ class Common:
 class Train(Common):
     seed: int = 0
     """Fixes the initial weights, the order of the examples and all noise."""
+    profile: bool = False
+    """Write a profiler's trace of ten early steps to the run's folder profile."""
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -49,7 +57,7 @@ class Predict:
     data: Path | None = None
     """Where the run's data is now."""
     out: Path | None = None
-    """A file to write the result to: JSON, or the task's own format if it is not NAME.json."""
+    """A file to write the result to: NAME.json, NAME.csv, NAME.tsv, or the task's own format."""
     json: bool = False
     """Give JSON in place of a table or the task's own format."""
 

@@ -8,7 +8,10 @@ from typing import Any
 
 from cvljax import _flags, report, train
 from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder, write_text
+from cvljax._run_folder import RunFolder
+from cvljax._storage import write_text
+from cvljax._terminal import inert
+from cvljax.report._export import to_csv
 from cvljax.report._summary import as_table, summarize_results
 from cvljax.report._text import print_tables
 from cvljax.train._config import stored_task
@@ -44,6 +47,8 @@ def predict(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
     rows = train.predict(kind, run, data=options.data, **query)
     as_json = options.json or (options.out and options.out.suffix.lower() == ".json")
     own = None if as_json else stored_task(kind, RunFolder(run)).format(rows)
+    if separator := options.out and {".csv": ",", ".tsv": "\t"}.get(options.out.suffix.lower()):
+        own = None if options.json else to_csv(rows, separator)
     text = own or "[\n" + ",\n".join(map(json.dumps, rows)) + "\n]\n"
     if options.out is not None:
         write_text(options.out, text)
@@ -57,7 +62,7 @@ def predict(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
 def explain(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
     options, query = _parse("explain", kind, _flags.Explain(), arguments)
     for section in train.explain(kind, run, options.out, data=options.data, **query):
-        print(section.title, *(f"  {paragraph}" for paragraph in section.text), sep="\n")
+        print(inert("\n  ".join([section.title, *section.text])))
         for listing in section.listings.values():
-            print(f"\n{listing}\n")
+            print(inert(f"\n{listing}\n"))
     print(f"Page: {options.out}")

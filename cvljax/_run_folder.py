@@ -1,28 +1,19 @@
 """The files of a run, which the trainer writes and the reports read."""
 
 import base64
+import contextlib
 import dataclasses
 import io
 import json
 import math
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from cvljax._errors import InputError
+from cvljax._storage import locked, sync, write_text
 
 FORMAT = 1
-
-
-def write_text(path: Path, text: str) -> None:
-    """Replace `path` in one step, so that a crash leaves the old file or the new one."""
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8", newline="\n") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
 
 
 def _strict(value: Any) -> Any:
@@ -71,6 +62,10 @@ class RunFolder:
     def _log(self) -> Path:
         return self.path / "metrics.jsonl"
 
+    def lock(self) -> contextlib.AbstractContextManager[None]:
+        refusal = f"Another process is training in {self.path}. Stop it, or use another --out."
+        return locked(self.path / ".lock", refusal)
+
     def has(self, name: str) -> bool:
         return (self.path / f"{name}.json").is_file()
 
@@ -113,6 +108,9 @@ class RunFolder:
         with self._log.open("a", encoding="utf-8", newline="\n") as file:
             file.write(json.dumps(_strict(row)) + "\n")
 
+    def sync_log(self) -> None:
+        sync(self._log)
+
     def rows(self, limit: int | None = None) -> list[dict[str, Any]]:
         lines = self._log.read_bytes().splitlines() if self._log.exists() else []
         rows = []
@@ -123,6 +121,8 @@ class RunFolder:
                 raise InputError(f"{self._log}, row {number}: not valid JSON: {error}.") from None
         return rows
 
-    def keep_rows(self, count: int) -> None:
+    def keep_rows(self, count: int) -> int:
         """Drop the rows logged after the checkpoint, which the resumed run will log again."""
-        write_text(self._log, "".join(json.dumps(row) + "\n" for row in self.rows(count)))
+        kept = self.rows(count)
+        write_text(self._log, "".join(json.dumps(row) + "\n" for row in kept))
+        return len(kept)

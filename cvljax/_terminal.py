@@ -1,6 +1,7 @@
 """Progress bars and notes. They go to standard error, which leaves standard output to results."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 
 from rich import progress
@@ -11,8 +12,13 @@ from rich.table import Column
 _console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
+def inert(text: str) -> str:
+    """With control characters spelled out, so that users' text cannot command the terminal."""
+    return re.sub(r"[\0-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda x: ascii(x[0])[1:-1], text)
+
+
 def say(text: str) -> None:
-    _console.print(text)
+    _console.print(inert(text))
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """The `cvljax` command."""
 
 import argparse
-import contextlib
 import inspect
 import sys
 from collections.abc import Sequence
@@ -10,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 
-from cvljax import __version__, _flags
+from cvljax import __version__, _data_commands, _flags, _startup
 from cvljax._errors import InputError
 from cvljax._importing import import_named
 from cvljax._run_folder import RunFolder
@@ -82,20 +81,8 @@ def _parser() -> argparse.ArgumentParser:
         epilog = f"`cvljax {name} RUN --help` lists the flags, which follow the run."
         command = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
         command.add_argument("run", metavar="RUN", help="a run folder")
-    purpose = "split VQA data so that each type of question has other answers in test"
-    split = commands.add_parser("split", help=purpose, description=purpose)
-    split.add_argument("data", metavar="DATA", type=Path, help="a folder of questions and answers")
-    split.add_argument("--out", type=Path, required=True, help="a new folder for the two sides")
-    split.add_argument("--share", type=float, default=1 / 3, help="the test side's; a third")
-    split.add_argument("--seed", type=int, default=0, help="chooses among the possible splits")
+    _data_commands.add_commands(commands)
     return parser
-
-
-def _make_devices(count: int | None) -> None:
-    # If JAX has started already, the trainer reports any shortfall.
-    if count is not None and count > 0:
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", count)
 
 
 def _find_task(name: str) -> "type[Task]":
@@ -116,19 +103,26 @@ def _find_task(name: str) -> "type[Task]":
 
 
 def _run_task(command: str, name: str, arguments: list[str]) -> None:
-    # These flags decide what the other flags' defaults are.
+    # These flags decide the others' defaults, or must act before a task's module is imported.
     early = argparse.ArgumentParser(f"cvljax {command}", add_help=False, allow_abbrev=False)
     early.add_argument("--preset", default="cpu")
     early.add_argument("--method", default="")
     early.add_argument("--devices", type=int)
+    early.add_argument("--coordinator")
+    early.add_argument("--processes", type=int)
+    early.add_argument("--process-index", "--process_index", type=int)
     known, _ = early.parse_known_args(arguments)
-    _make_devices(known.devices)
+    _startup.make_devices(known.devices)
+    if not {"-h", "--help"} & set(arguments):
+        _startup.keep_compilations()
+        _startup.join_processes(known.coordinator, known.processes, known.process_index)
     kind = _find_task(name)
 
     from cvljax import report, train
+    from cvljax.report._summary import summarize_results
 
-    summary = (inspect.getdoc(kind) or "").partition("\n")[0]
-    description = f"{summary}\n\nMethods: {', '.join(kind.methods)}."
+    purpose = (inspect.getdoc(kind) or "").partition("\n")[0]
+    description = f"{purpose}\n\nMethods: {', '.join(kind.methods)}."
 
     def parse(options: _flags.Options, method: str) -> "tuple[_flags.Options, Task]":
         task = kind.from_preset(known.preset, method=method)
@@ -137,8 +131,9 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
     if command == "train":
         one, task = parse(_flags.Train(), known.method)
         out = one.out or _default_folder(task, one, f"{task.method}-seed{one.seed}")
-        train.fit(task, out, seed=one.seed, **_shared(one))
-        report.print_summary(report.summarize([out]))
+        summary = summarize_results(
+            [train.fit(task, out, seed=one.seed, profile=one.profile, **_shared(one))]
+        )
     else:
         if known.method:
             raise InputError("compare takes --methods, not --method.")
@@ -146,8 +141,10 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
         tasks = [parse(_flags.Compare(), method)[1] for method in many.methods or kind.methods]
         tasks = tasks if many.methods else _applicable(tasks, many.data)
         out = many.out or _default_folder(task, many, "compare")
-        report.print_summary(train.compare(tasks, out, seeds=many.seeds, **_shared(many)))
-    print(f"Report: {out / 'report.html'}")
+        summary = train.compare(tasks, out, seeds=many.seeds, **_shared(many))
+    if jax.process_index() == 0:
+        report.print_summary(summary)
+        print(f"Report: {out / 'report.html'}")
 
 
 def _applicable(tasks: "list[Task]", data: Path | None) -> "list[Task]":
@@ -188,6 +185,7 @@ def _task_of(run: Path) -> "type[Task]":
 
 
 def _query_run(command: str, run: str, arguments: list[str]) -> None:
+    _startup.keep_compilations()
     kind = _task_of(Path(run))
 
     from cvljax import _run_commands
@@ -201,14 +199,11 @@ def _run_fixed(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
         first = "TASK" if _BY_TASK[arguments[0]] is _run_task else "RUN"
         parser.error(f"{first} must come first: cvljax {arguments[0]} {first} [flags]")
     options = parser.parse_args(arguments)
-    if options.command == "split":
-        from cvljax.tasks import split_by_priors
-
-        sizes = split_by_priors(options.data, options.out, share=options.share, seed=options.seed)
-        print(f"Wrote {sizes['train']:,} train and {sizes['test']:,} test questions.")
-        print(f"Plot: {options.out / 'priors.svg'}")
+    if "act" in options:
+        options.act(options)
         return
-    _make_devices(options.devices)
+    _startup.make_devices(options.devices)
+    _startup.keep_compilations()
     kind = _task_of(options.run)
 
     from cvljax import _run_commands

@@ -11,8 +11,8 @@ import jax
 from cvljax import train
 from cvljax._run_folder import RunFolder
 from cvljax.train._batches import load, training_batches
-from cvljax.train._checkpoints import Checkpoints
 from cvljax.train._config import stored_task
+from cvljax.train._record import Record
 from cvljax.train._steps import Stepper, make_mesh
 
 
@@ -39,12 +39,13 @@ def time_step(kind: type[train.Task], run: Path, steps: int = 30) -> float:
     task = stored_task(kind, folder)
     data = load(task, folder.config()["data"]["path"])
     stepper = Stepper(task, data.info, make_mesh(1))
-    with Checkpoints(folder.checkpoints, read_only=True) as checkpoints:
-        state, _ = checkpoints.restore(stepper.initial_state(0))
+    with folder.lock(), Record(folder) as record:
+        record.is_finished()
+        _, state, _ = record.restore(stepper.initial_state(0))
     key = stepper.key(0, "training")
     # The first pass compiles every shape that the second meets.
     for _ in range(2):
-        batches = training_batches(data.splits["train"], task.batch_size, 1, 0)
+        batches = training_batches(data.splits["train"], stepper.layout, 0)
         start = time.perf_counter()
         for _ in range(steps):
             state, _ = stepper.update(state, key, next(batches))

@@ -9,7 +9,7 @@ import numpy as np
 import tyro
 
 from cvljax.tasks import VQA
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from experiments._results import save
 from experiments._timing import race
@@ -45,7 +45,7 @@ def main(preset: str = "cpu", rounds: int = 7) -> None:
     base = VQA.from_preset(preset, examples=512)
     data = load(base, None)
     batch, info = (
-        make_batch(data.splits["train"], np.arange(base.batch_size), base.batch_size),
+        make_batch(data.splits["train"], np.arange(base.batch_size), Layout(base.batch_size)),
         data.info,
     )
     if preset == "paper":

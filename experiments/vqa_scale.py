@@ -69,7 +69,7 @@ def measure(folder: Path, steps: int) -> dict[str, float]:
     data = load(task, folder)
     found = {"answers": len(data.info["answers"]), "seconds to read": time.perf_counter() - start}
     stepper = Stepper(task, data.info, make_mesh(1))
-    batches = training_batches(data.splits["train"], task.batch_size, 1, 0, stepper.place)
+    batches = training_batches(data.splits["train"], stepper.layout, 0, stepper.place)
     found["ms to load a batch"] = mean_ms(lambda: next(batches), BATCHES // 2, BATCHES)
     # The loader is at its largest when it waits with a full buffer.
     time.sleep(2)

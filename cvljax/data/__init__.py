@@ -1,1 +1,6 @@
-"""File readers and generated data. Nothing here is public: tasks reach it through `--data`."""
+"""Fetching and converting data sets. The readers, one per file format, are private."""
+
+from cvljax.data._download import download
+from cvljax.data._prepare import prepare
+
+__all__ = ["download", "prepare"]

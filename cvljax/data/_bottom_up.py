@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from cvljax._errors import InputError
 from cvljax._terminal import progress_bar
 from cvljax.data._files import File
+from cvljax.data._images import is_image
 from cvljax.data._question import image_key
 from cvljax.data._question_table import is_question_table
 from cvljax.data._regions import Record, Regions, cached_regions
@@ -20,14 +21,20 @@ from cvljax.data._regions import Record, Regions, cached_regions
 _COLUMNS = ("image_id", "image_w", "image_h", "num_boxes", "boxes", "features")
 
 
-def is_bottom_up(file: File) -> bool:
+def _is_named_so(file: File) -> bool:
     # The official release cuts its larger files into NAME.tsv.0, NAME.tsv.1 and so on.
     return re.search(r"\.tsv(\.\d+)?$", file.name) is not None and not is_question_table(file)
 
 
-def starts_well(file: File) -> bool:
+def _starts_well(file: File) -> bool:
     """Whether the file opens with the format's header, or with an id and three sizes."""
-    return re.search(rb"(\t[ \"]*\d+[ \"]*){3}\t|num_boxes", file.read(4096), re.I) is not None
+    return re.search(rb"(\t[ \"]*\d+[ \"]*){3}\t|num_boxes", file.start(4096), re.I) is not None
+
+
+def find_bottom_up(files: Sequence[File]) -> list[File]:
+    tables = list(filter(_is_named_so, files))
+    # Other TSV files are read only for want of anything else, so that the error names them.
+    return list(filter(_starts_well, tables)) or ([] if any(map(is_image, files)) else tables)
 
 
 def read_bottom_up(files: Sequence[File]) -> Regions:
@@ -43,7 +50,8 @@ def _rows(file: File) -> Iterator[tuple[str, list[bytes]]]:
         ]
         while cells and not cells[-1]:
             cells.pop()
-        if cells and cells[0].lower() != b"image_id":
+        # Only a title, above all the images, may be a line with one field.
+        if len(cells) > empty and cells[0].lower() != b"image_id":
             empty = False
             yield f"{file}, line {number}", cells
     if empty:

@@ -23,8 +23,8 @@ def find_cifar(files: Sequence[File]) -> list[File]:
     return [f for f in files if any(re.fullmatch(kind[0], f.name) for kind in _KINDS)]
 
 
-def read_cifar(files: Sequence[File]) -> dict[str, Images]:
-    """The splits that these files hold, with pixels of shape `(images, 32, 32, 3)`."""
+def read_cifar(files: Sequence[File]) -> dict[str, list[Images]]:
+    """Each file's images by split, with pixels of shape `(images, 32, 32, 3)`."""
     parts: dict[str, list[Images]] = {}
     first_of: dict[int, File] = {}
     for pattern, split, label_bytes, classes in _KINDS:
@@ -36,10 +36,7 @@ def read_cifar(files: Sequence[File]) -> dict[str, Images]:
         raise InputError(
             f"{first_of[10]} is CIFAR-10 and {first_of[100]} is CIFAR-100. Give a folder with one."
         )
-    return {
-        split: Images(*(np.concatenate(column) for column in zip(*each, strict=True)))
-        for split, each in parts.items()
-    }
+    return parts
 
 
 def read_class_names(files: Sequence[File]) -> list[str]:
@@ -56,7 +53,7 @@ def read_class_names(files: Sequence[File]) -> list[str]:
 
 
 def _read(file: File, label_bytes: int, classes: int) -> Images:
-    content, size = file.read(), label_bytes + _PIXELS
+    content, size = file.mapped(), label_bytes + _PIXELS
     if not content or len(content) % size:
         raise InputError(
             f"{file} is cut short in record {len(content) // size + 1}, or is not CIFAR-{classes} "

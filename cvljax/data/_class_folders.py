@@ -6,10 +6,10 @@ from pathlib import Path
 from cvljax._errors import InputError
 from cvljax.data._cifar import find_cifar, read_cifar, read_class_names
 from cvljax.data._files import File
-from cvljax.data._images import Pixels, is_image
+from cvljax.data._images import Pixels, Source, is_image
 from cvljax.data._labelled import parts_below, split_in, split_named
 
-Classed = dict[tuple[str, str, str], File | Pixels]
+Classed = dict[tuple[str, str, str], Source]
 """Images by their split, their class and a name."""
 
 
@@ -19,9 +19,9 @@ def find_classed(files: Sequence[File], root: Path, *, named: bool = False) -> C
         return _in_class_folders(list(filter(is_image, files)), root)
     images: Classed = {}
     names = read_class_names(files) if named else []
-    for split, (pixels, labels) in read_cifar(cifar).items():
-        for row, label in enumerate(labels):
-            images[split, names[label] if names else str(label), f"{row:09}"] = Pixels(pixels[row])
+    for split, parts in read_cifar(cifar).items():
+        for row, (pixels, label) in enumerate(x for part in parts for x in zip(*part, strict=True)):
+            images[split, names[label] if names else str(label), f"{row:09}"] = Pixels(pixels)
     return images
 
 
@@ -29,7 +29,7 @@ def _in_class_folders(files: Sequence[File], root: Path) -> Classed:
     copies: dict[tuple[str, str, str], list[File]] = {}
     divided = any(map(split_in, {name for f in files for name in parts_below(f, root)[:-2]}))
     for file in files:
-        *folders, name = parts_below(file, root)
+        *folders, _ = parts_below(file, root)
         if not folders:
             raise InputError(f"{file} is in no folder. Put each class's images in their own.")
         if divided and split_in(folders[-1]) and not any(map(split_in, folders[:-1])):
@@ -37,7 +37,7 @@ def _in_class_folders(files: Sequence[File], root: Path) -> Classed:
                 f"{file} is in a split's folder, but in no class's. Put each class's images in "
                 "their own folder, or move unlabelled ones away."
             )
-        key = split_named(folders[:-1]), folders[-1].lower(), name
+        key = split_named(folders[:-1]), folders[-1].lower(), file.name
         copies.setdefault(key, []).append(file)
     images: Classed = {}
     for (split, label, name), found in copies.items():

@@ -1,25 +1,29 @@
 """Texts beside edits that change their label, as in Kaushik, Hovy and Lipton (2020)."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from cvljax._errors import InputError
-from cvljax.data._files import find_files, only
+from cvljax.data._files import File, only
 from cvljax.data._sentence import Example, tokenize
-from cvljax.data._table import read_records
+from cvljax.data._table import Record, read_records
 from cvljax.data._text_files import SENTIMENT
 
-_COLUMNS = {**SENTIMENT.columns, "batch_id": ("pair", "pair_id")}
+EDIT_COLUMNS = {**SENTIMENT.columns, "batch_id": ("pair", "pair_id")}
 
 
-def read_edits(root: Path) -> list[Example]:
-    """Each original, and then its edit. Of several files, the test split's is read."""
-    with find_files(root) as files:
-        if not (tables := list(filter(SENTIMENT.is_table, files))):
-            raise InputError(f"{root} has no CSV, TSV or JSONL file with {', '.join(_COLUMNS)}.")
-        file = only([f for f in tables if f.split == "test"] or tables, "the edited texts")
-        records = list(read_records(file, _COLUMNS))
-    if not records:
+def edit_records(files: Sequence[File], root: Path) -> list[Record]:
+    """Of several files, the test split's is read."""
+    if not (tables := list(filter(SENTIMENT.is_table, files))):
+        raise InputError(f"{root} has no CSV, TSV or JSONL file with {', '.join(EDIT_COLUMNS)}.")
+    file = only([f for f in tables if f.split == "test"] or tables, "the edited texts")
+    if not (records := list(read_records(file, EDIT_COLUMNS))):
         raise InputError(f"{file} has no texts.")
+    return records
+
+
+def pair_up(records: Sequence[Record]) -> list[Example]:
+    """Each original, and then its edit."""
     pairs = [fields[-1] for _, fields in records]
     for row in range(0, len(records), 2):
         if pairs[row : row + 2] != [pairs[row]] * 2:

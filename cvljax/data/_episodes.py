@@ -1,8 +1,9 @@
 """Recorded episodes of navigation: a table of questions and actions, and each episode's views."""
 
 import collections
+import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax._terminal import progress_bar
-from cvljax.data._files import File, find_files, only
+from cvljax.data._files import File, only
 from cvljax.data._images import Pixels, decode, is_image
 from cvljax.data._labelled import parts_below, split_in
 from cvljax.data._npy import read_array
@@ -42,38 +43,74 @@ class Episode(NamedTuple):
     actions: tuple[int, ...]
 
 
-def read_episodes(root: Path, size: int) -> tuple[dict[str | None, list[Episode]], Regions]:
-    """The episodes by the split that their table's path names, and their views by episode."""
-    with find_files(root) as files:
-        tables = collections.defaultdict(list)
-        for file in files:
-            if file.name.endswith((".csv", ".tsv", ".jsonl")) and names_columns(file, _COLUMNS):
-                named = filter(None, map(split_in, reversed(parts_below(file, root))))
-                tables[file.split or next(named, None)].append(file)
-        if not tables:
-            raise InputError(f"{root} has no CSV, TSV or JSONL file with {', '.join(_COLUMNS)}.")
-        places: dict[str, str] = {}
-        splits = {
-            split: _read(only(found, f"the {split or 'train'} episodes"), places)
-            for split, found in tables.items()
-        }
-        episodes = [episode for split in splits.values() for episode in split]
-        sources = _find_views(files, root, places)
-        stamps = [f"{name} {file.stamp}" for name, found in sources.items() for file in found]
-        views = cached_regions(["views", str(size), *stamps], lambda: _records(sources, size))
+Tables = dict[str | None, list[Episode]]
+"""Episodes by the split that their table's path names."""
+
+
+def find_episodes(
+    files: Sequence[File], root: Path
+) -> tuple[Tables, dict[str, str], dict[str, list[File]]]:
+    """With each episode's place, for messages, and the files of its views."""
+    groups = collections.defaultdict(list)
+    for file in files:
+        if file.name.endswith((".csv", ".tsv", ".jsonl")) and names_columns(file, _COLUMNS):
+            named = filter(None, map(split_in, reversed(parts_below(file, root))))
+            groups[file.split or next(named, None)].append(file)
+    if not groups:
+        raise InputError(f"{root} has no CSV, TSV or JSONL file with {', '.join(_COLUMNS)}.")
+    tables, places = Tables(), dict[str, str]()
+    for split, found in groups.items():
+        file = only(found, f"the {split or 'train'} episodes")
+        tables[split] = parse_episodes(read_records(file, _COLUMNS, ["actions"]), places)
+        if not tables[split]:
+            raise InputError(f"{file} has no episodes.")
+    return tables, places, _find_views(files, root, places)
+
+
+def read_episode_files(files: Sequence[File], root: Path, size: int) -> tuple[Tables, Regions]:
+    """The episodes, and their views by episode."""
+    tables, places, sources = find_episodes(files, root)
+
+    def views_of(name: str) -> NDArray[np.uint8]:
+        if (first := sources[name][0]).name.endswith(".npy"):
+            return fit_views(read_array(first), size, first)
+        return np.stack([decode(file, file.read(), size) for file in sources[name]])
+
+    stamps = [f"{name} {file.stamp}" for name, found in sources.items() for file in found]
+    return tables, store_views(tables, places, [str(size), *stamps], views_of)
+
+
+def store_views(
+    tables: Tables,
+    places: dict[str, str],
+    stamps: Sequence[str],
+    views_of: Callable[[str], NDArray[np.uint8]],
+) -> Regions:
+    def records() -> Iterator[Record]:
+        with progress_bar("Reading episodes", len(places)) as show:
+            for done, name in enumerate(sorted(places), 1):
+                own = views_of(name)
+                boxes = np.zeros((len(own), 4), np.float32)
+                yield Record(name, own.reshape(len(own), -1), boxes, own.tobytes())
+                show(done, "")
+
+    views = cached_regions(["views", *stamps], records)
     counts = np.diff(views.offsets)
-    for episode in episodes:
+    for episode in itertools.chain(*tables.values()):
         if (count := counts[views.index[episode.name]]) != len(episode.actions):
             raise InputError(
                 f"{places[episode.name]}: there are {len(episode.actions)} actions, but {count} "
                 "views. Each action needs the view before it."
             )
-    return splits, views
+    return views
 
 
-def _read(file: File, places: dict[str, str]) -> list[Episode]:
+def parse_episodes(
+    records: Iterable[tuple[str, list[str]]], places: dict[str, str]
+) -> list[Episode]:
+    """It adds each one's place to `places`."""
     episodes = []
-    for place, (name, house, question, listed) in read_records(file, _COLUMNS, ["actions"]):
+    for place, (name, house, question, listed) in records:
         words = re.findall(r"[^\s,;'\"\[\]]+", listed.lower())
         if unknown := [word for word in words if word not in ACTIONS]:
             raise InputError(f"{place}: {unknown[0]!r} is not one of {', '.join(ACTIONS)}.")
@@ -85,8 +122,6 @@ def _read(file: File, places: dict[str, str]) -> list[Episode]:
             raise InputError(f"{place}: the episode {name} is also at {places[name]}.")
         places[name] = place
         episodes.append(Episode(name, house.lower(), question, tuple(map(ACTIONS.index, words))))
-    if not episodes:
-        raise InputError(f"{file} has no episodes.")
     return episodes
 
 
@@ -108,25 +143,17 @@ def _find_views(files: Sequence[File], root: Path, places: dict[str, str]) -> di
     return sources
 
 
-def fit_views(views: NDArray[np.uint8], size: int, source: object) -> NDArray[np.uint8]:
-    """Views `(count, size, size, 3)` from RGB bytes of any height and width."""
+def check_views(views: NDArray[np.uint8], source: object) -> NDArray[np.uint8]:
     if views.ndim != 4 or views.shape[3] != 3 or views.dtype != np.uint8 or not views.size:
         raise InputError(
             f"{source} must give uint8 of shape (views, height, width, 3), not {views.dtype} of "
             f"shape {views.shape}."
         )
-    if views.shape[1:3] == (size, size):
+    return views
+
+
+def fit_views(views: NDArray[np.uint8], size: int, source: object) -> NDArray[np.uint8]:
+    """Views `(count, size, size, 3)` from RGB bytes of any height and width."""
+    if check_views(views, source).shape[1:3] == (size, size):
         return views
     return np.stack([decode(Pixels(view), b"", size) for view in views])
-
-
-def _records(sources: dict[str, list[File]], size: int) -> Iterator[Record]:
-    with progress_bar("Reading episodes", len(sources)) as show:
-        for done, (name, files) in enumerate(sources.items(), 1):
-            if files[0].name.endswith(".npy"):
-                views = fit_views(read_array(files[0]), size, files[0])
-            else:
-                views = np.stack([decode(file, file.read(), size) for file in files])
-            boxes = np.zeros((len(views), 4), np.float32)
-            yield Record(name, views.reshape(len(views), -1), boxes, views.tobytes())
-            show(done, "")

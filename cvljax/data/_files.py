@@ -1,4 +1,4 @@
-"""Finding and opening users' files: at any depth, plain, compressed or inside a zip."""
+"""Finding and opening users' files: at any depth, plain, compressed or inside an archive."""
 
 import bz2
 import contextlib
@@ -6,25 +6,28 @@ import dataclasses
 import gzip
 import hashlib
 import io
+import json
 import lzma
+import mmap
 import os
 import re
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any
 
 from cvljax._errors import InputError
+from cvljax.data import _limits
+from cvljax.data._archives import FORMAT_ERRORS, is_tar, unpack
+from cvljax.data._cache import cached
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
     b"\xfd7zXZ": lzma.open,
 }
-# zipfile raises RuntimeError for a password, and NotImplementedError for an unknown method.
-_READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
-_OPEN_ERRORS = (*_READ_ERRORS, RuntimeError)
+_READ_ERRORS = (OSError, *FORMAT_ERRORS)
+_CHUNK = 2**24
 _SPLIT_WORDS = {
     **dict.fromkeys(("train", "training"), "train"),
     **dict.fromkeys(("val", "valid", "validation", "dev", "trial"), "val"),
@@ -32,12 +35,19 @@ _SPLIT_WORDS = {
 }
 
 
+def split_of(name: str) -> str | None:
+    """The first of train, val and test that the name mentions."""
+    words = re.findall(r"[a-z]+", name.lower())
+    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+
+
 @dataclasses.dataclass(frozen=True)
 class File:
     path: Path
     member: str | None = None
-    """The file's name inside the zip at `path`."""
-    archive: zipfile.ZipFile | None = dataclasses.field(default=None, compare=False)
+    """The file's name inside the archive at `path`."""
+    archive: zipfile.ZipFile | Path | None = dataclasses.field(default=None, compare=False)
+    """The open zip, or the folder that a tar is unpacked in."""
 
     def __str__(self) -> str:
         return f"{self.path}" if self.member is None else f"{self.member} in {self.path}"
@@ -57,41 +67,79 @@ class File:
 
     @property
     def split(self) -> str | None:
-        """The first of train, val and test that the name mentions."""
-        words = re.findall(r"[a-z]+", self.name)
-        return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
+        return split_of(self.name)
 
     def _failure(self, error: Exception) -> InputError:
         cause = "it is cut short" if isinstance(error, EOFError) else error
         return InputError(f"{self} cannot be read: {getattr(error, 'strerror', None) or cause}.")
 
+    def _sizes(self) -> tuple[int, int]:
+        """The bytes on the disk, and those once it is out of any zip."""
+        if isinstance(self.archive, zipfile.ZipFile):
+            entry = self.archive.getinfo(self.member or "")
+            return entry.compress_size, entry.file_size
+        size = self._location().stat().st_size
+        return size, size
+
+    def _location(self) -> Path:
+        return self.archive / (self.member or "") if isinstance(self.archive, Path) else self.path
+
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         try:
-            raw: Any = (
-                self.archive.open(self.member or "") if self.archive else self.path.open("rb")
-            )
-        except _OPEN_ERRORS as error:
-            raise self._failure(error) from None
-        try:
+            zipped = isinstance(self.archive, zipfile.ZipFile) and self.archive
+            raw: Any = zipped.open(self.member or "") if zipped else self._location().open("rb")
             with raw:
                 # Go by content: browsers unpack a download and keep its suffix.
                 start = raw.peek(8)
-                unpack = [f for magic, f in _DECOMPRESSORS.items() if start.startswith(magic)]
-                yield unpack[0](raw) if unpack else raw
+                found = [f for magic, f in _DECOMPRESSORS.items() if start.startswith(magic)]
+                yield found[0](raw) if found else raw
+        except InputError:
+            raise
         except _READ_ERRORS as error:
             raise self._failure(error) from None
 
-    def read(self, size: int = -1) -> bytes:
+    def _chunks(self, stream: IO[bytes]) -> Iterator[bytes]:
+        total, most = 0, _limits.most_unpacked(self._sizes()[0])
+        while chunk := stream.read(_CHUNK):
+            _limits.require_within(total := total + len(chunk), most, "bytes once unpacked", self)
+            yield chunk
+
+    def start(self, size: int) -> bytes:
         with self._open() as stream:
             return stream.read(size)
 
-    def lines(self) -> Iterator[bytes]:
+    def read(self, *, limit: int = _limits.BINARY_BYTES) -> bytes:
+        with self._open() as stream, io.BytesIO() as content:
+            _limits.require_within(self._sizes()[1], limit, "bytes", self)
+            for chunk in self._chunks(stream):
+                _limits.require_within(content.tell() + len(chunk), limit, "bytes", self)
+                content.write(chunk)
+            return content.getvalue()
+
+    def mapped(self) -> bytes | mmap.mmap:
+        """As `read`, but a plain file takes no memory of the process's own."""
         with self._open() as stream:
-            yield from stream
+            if isinstance(stream, io.BufferedReader) and self._sizes()[1]:
+                return mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ)
+        return self.read()
+
+    def lines(self) -> Iterator[bytes]:
+        """One at a time, whichever way they end."""
+        with self._open() as stream:
+            # Latin-1 turns each byte into one character, and back.
+            text, number = io.TextIOWrapper(stream, "latin-1"), 0
+            total, most = 0, _limits.most_unpacked(self._sizes()[0])
+            while line := text.readline(_limits.LINE_BYTES + 1):
+                number, total = number + 1, total + len(line)
+                if len(line) > _limits.LINE_BYTES or total > most:
+                    _limits.require_within(total, most, "bytes once unpacked", self)
+                    place = f"{self}, line {number},"
+                    _limits.require_within(len(line), _limits.LINE_BYTES, "bytes", place)
+                yield line.encode("latin-1")
 
     def text(self) -> str:
-        content = self.read()
+        content = self.read(limit=_limits.TEXT_BYTES)
         try:
             return content.decode("utf-8-sig")
         except UnicodeDecodeError as error:
@@ -106,7 +154,10 @@ class File:
 
     def digest(self) -> str:
         with self._open() as stream:
-            return hashlib.file_digest(cast(io.BufferedIOBase, stream), "sha256").hexdigest()
+            digest = hashlib.sha256()
+            for chunk in self._chunks(stream):
+                digest.update(chunk)
+            return digest.hexdigest()
 
 
 def split_lines(text: str) -> list[str]:
@@ -127,23 +178,47 @@ def _walk(root: Path) -> Iterator[Path]:
             continue
         seen.add(real)
         children[:] = sorted(child for child in children if not _hidden(child))
-        yield from (Path(folder, name) for name in sorted(names) if not _hidden(name))
+        paths = (Path(folder, name) for name in sorted(names) if not _hidden(name))
+        # Reading a pipe would wait for ever.
+        yield from (path for path in paths if not path.is_fifo())
+
+
+def _unpacked(path: Path) -> list[File]:
+    """A tar can only be read from its start, so its files are read from a copy in the cache."""
+
+    def sizes(folder: Path) -> dict[str, int]:
+        return {each.relative_to(folder).as_posix(): each.stat().st_size for each in _walk(folder)}
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        unpack(path, folder / "files")
+        (folder / "index.json").write_text(json.dumps(sizes(folder / "files")))
+
+    def read(folder: Path) -> list[File]:
+        if (found := sizes(folder / "files")) != json.loads((folder / "index.json").read_bytes()):
+            raise ValueError("Some of the copy has been removed.")
+        return [File(path, name, folder / "files") for name in sorted(found)]
+
+    return cached("unpacked", [File(path).stamp], write, read)
 
 
 @contextlib.contextmanager
 def find_files(root: Path) -> Iterator[list[File]]:
-    """Every file in a folder or a zip. Zips stay open until the context ends."""
+    """Every file in a folder or an archive. Zips stay open until the context ends."""
     if not root.exists():
         raise InputError(f"{root} does not exist.")
     files = []
     with contextlib.ExitStack() as stack:
         for path in _walk(root) if root.is_dir() else [root]:
+            if is_tar(path):
+                files += _unpacked(path)
+                continue
             if path.suffix.lower() not in (".zip", ".npz"):
                 files.append(File(path))
                 continue
             try:
                 archive = stack.enter_context(zipfile.ZipFile(path))
-            except _OPEN_ERRORS as error:
+            except _READ_ERRORS as error:
                 raise InputError(f"{path} is cut short or is not a zip: {error}.") from None
             files += [
                 File(path, name, archive)

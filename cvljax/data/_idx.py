@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data._files import File, find_files, only
+from cvljax.data._files import File, only
 
 
 class Images(NamedTuple):
@@ -40,39 +40,38 @@ def read_idx(file: File, dimensions: int) -> NDArray[np.uint8]:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-def read_mnist(root: Path, classes: int = 10) -> dict[str, Images]:
+def read_mnist(files: list[File], root: Path, classes: int = 10) -> dict[str, Images]:
     """The official `train` and `test` sets of MNIST, or of a set in its format."""
-    with find_files(root) as files:
 
-        def find(name: str) -> File:
-            matches = [file for file in files if re.sub(r"[._]", "-", file.name) == name]
-            if not matches:
-                raise InputError(
-                    f"{root} has no {name}, plain or compressed. MNIST is the four files "
-                    "{train,t10k}-images-idx3-ubyte and {train,t10k}-labels-idx1-ubyte."
-                )
-            return only(matches, name)
-
-        sets: dict[str, Images] = {}
-        for split, prefix in {"train": "train", "test": "t10k"}.items():
-            pictures, names = (
-                find(f"{prefix}-images-idx3-ubyte"),
-                find(f"{prefix}-labels-idx1-ubyte"),
+    def find(name: str) -> File:
+        matches = [file for file in files if re.sub(r"[._]", "-", file.name) == name]
+        if not matches:
+            raise InputError(
+                f"{root} has no {name}, plain or compressed. MNIST is the four files "
+                "{train,t10k}-images-idx3-ubyte and {train,t10k}-labels-idx1-ubyte."
             )
-            pixels, labels = read_idx(pictures, 3), read_idx(names, 1)
-            if len(pixels) != len(labels):
-                raise InputError(
-                    f"{pictures} has {len(pixels)} images, but {names} has {len(labels)} labels."
-                )
-            if labels.max() >= classes:
-                bad = int(np.argmax(labels >= classes))
-                raise InputError(
-                    f"{names}, record {bad + 1}: label {labels[bad]} is not in 0 to {classes - 1}."
-                )
-            if sets and pixels.shape[1:] != sets["train"].pixels.shape[1:]:
-                raise InputError(
-                    f"{pictures} has images of shape {pixels.shape[1:]}, but the training images' "
-                    f"is {sets['train'].pixels.shape[1:]}."
-                )
-            sets[split] = Images(pixels, labels.astype(np.int32))
+        return only(matches, name)
+
+    sets: dict[str, Images] = {}
+    for split, prefix in {"train": "train", "test": "t10k"}.items():
+        pictures, names = (
+            find(f"{prefix}-images-idx3-ubyte"),
+            find(f"{prefix}-labels-idx1-ubyte"),
+        )
+        pixels, labels = read_idx(pictures, 3), read_idx(names, 1)
+        if len(pixels) != len(labels):
+            raise InputError(
+                f"{pictures} has {len(pixels)} images, but {names} has {len(labels)} labels."
+            )
+        if labels.max() >= classes:
+            bad = int(np.argmax(labels >= classes))
+            raise InputError(
+                f"{names}, record {bad + 1}: label {labels[bad]} is not in 0 to {classes - 1}."
+            )
+        if sets and pixels.shape[1:] != sets["train"].pixels.shape[1:]:
+            raise InputError(
+                f"{pictures} has images of shape {pixels.shape[1:]}, but the training images' "
+                f"is {sets['train'].pixels.shape[1:]}."
+            )
+        sets[split] = Images(pixels, labels.astype(np.int32))
     return sets

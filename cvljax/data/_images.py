@@ -5,8 +5,9 @@ import dataclasses
 import hashlib
 import io
 import math
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 from cvljax._errors import InputError
 from cvljax._terminal import progress_bar
 from cvljax.data._files import File, only
+from cvljax.data._limits import IMAGE_PIXELS, require_within
 from cvljax.data._question import IMAGE_SUFFIX, image_key
 from cvljax.data._regions import Record, Regions, cached_regions
 
@@ -22,11 +24,22 @@ Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
 """From pixels `(batch, size, size, 3)` to a square grid of features `(batch, cells, width)`."""
 
 _BATCH = 16
+# Pillow would hand some other formats, such as EPS, to an outside program.
+_FORMATS = ("JPEG", "PNG", "BMP", "WEBP", "TIFF", "GIF")
+
+
+class Source(Protocol):
+    """Where an image's bytes are."""
+
+    @property
+    def stamp(self) -> str: ...
+
+    def read(self) -> bytes: ...
 
 
 @dataclasses.dataclass(frozen=True)
 class Pixels:
-    """An RGB image that is in memory already, and stands in for a `File`."""
+    """An RGB image that is in memory already."""
 
     values: NDArray[np.uint8]
 
@@ -54,20 +67,36 @@ def match_images(files: Iterable[File], keys: Iterable[str]) -> dict[str, File]:
     }
 
 
-def decode(file: File | Pixels, content: bytes, size: int) -> NDArray[np.uint8]:
-    """Upright RGB pixels, scaled to a square so that no object is cropped away."""
+def is_jpeg(source: Source, content: bytes) -> bool:
+    return not isinstance(source, Pixels) and content.startswith(b"\xff\xd8")
+
+
+def open_image(source: Source, content: bytes) -> Image.Image:
+    """Upright and in RGB, with white behind anything transparent."""
+    if isinstance(source, Pixels):
+        return Image.fromarray(source.values)
     try:
-        raw = isinstance(file, Pixels) and Image.fromarray(file.values)
-        image = raw or ImageOps.exif_transpose(Image.open(io.BytesIO(content)))
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image: Image.Image = Image.open(io.BytesIO(content), formats=_FORMATS)
+        require_within(image.width * image.height, IMAGE_PIXELS, "pixels", source)
+        image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # Converting would clip it to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image.convert("RGB")
+    except InputError:
+        raise
     except UnidentifiedImageError:
-        raise InputError(f"{file} is not an image, or its header is damaged.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise InputError(f"{file} cannot be decoded: {error}.") from None
-    return np.asarray(image.resize((size, size), Image.Resampling.BICUBIC))
+        raise InputError(f"{source} is not an image, or its header is damaged.") from None
+    except Exception as error:  # Each of Pillow's decoders raises types of its own.
+        raise InputError(f"{source} cannot be decoded: {error}.") from None
+
+
+def decode(source: Source, content: bytes, size: int) -> NDArray[np.uint8]:
+    """Pixels, scaled to a square so that no object is cropped away."""
+    return np.asarray(open_image(source, content).resize((size, size), Image.Resampling.BICUBIC))
 
 
 def _grid_boxes(cells: int) -> NDArray[np.float32]:
@@ -77,7 +106,7 @@ def _grid_boxes(cells: int) -> NDArray[np.float32]:
 
 
 def read_images(
-    images: Mapping[str, File | Pixels],
+    images: Mapping[str, Source],
     size: int,
     encoder_name: str,
     make_encoder: Callable[[], Encoder],
@@ -92,8 +121,12 @@ def read_images(
                 pixels = np.stack([decode(images[key], c, size) for key, c in contents.items()])
                 # A full batch every time, so that the encoder compiles once.
                 grids = encode(np.resize(pixels, (_BATCH, *pixels.shape[1:])))
-                for (key, content), grid in zip(contents.items(), grids, strict=False):
-                    yield Record(key, grid, _grid_boxes(len(grid)), encoder_name.encode() + content)
+                for (key, content), own, grid in zip(contents.items(), pixels, grids, strict=False):
+                    # JPEG decoders differ in rounding. Any other image is just its pixels.
+                    identity = content if is_jpeg(images[key], content) else own.tobytes()
+                    yield Record(
+                        key, grid, _grid_boxes(len(grid)), encoder_name.encode() + identity
+                    )
                 show(start + len(contents), "")
 
     stamps = [f"{key} {file.stamp}" for key, file in images.items()]

@@ -2,6 +2,7 @@
 
 import collections
 import re
+import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -49,7 +50,7 @@ def by_split(files: Iterable[File], root: Path) -> dict[str, list[File]]:
     return dict(found)
 
 
-def pair(features: NDArray[Any], source: File, labels: NDArray[Any], names: File) -> Labelled:
+def pair(features: NDArray[Any], source: object, labels: NDArray[Any], names: object) -> Labelled:
     """Check one file's features against another's labels."""
     if features.ndim != 2 or not features.size or features.dtype.kind not in "fiub":
         raise InputError(
@@ -60,7 +61,7 @@ def pair(features: NDArray[Any], source: File, labels: NDArray[Any], names: File
         hint = " If its first line is a header, name it 'label'."
         raise InputError(
             f"{source} has {len(features):,} rows, but {names} has {len(labels):,} labels."
-            + hint * (len(labels) == len(features) + 1 and not names.name.endswith(".npy"))
+            + hint * (len(labels) == len(features) + 1 and ".npy" not in str(names))
         )
     with np.errstate(over="ignore"):
         features = features.astype(np.float32, copy=False)
@@ -68,6 +69,12 @@ def pair(features: NDArray[Any], source: File, labels: NDArray[Any], names: File
         raise InputError(f"{source}, row {finite.argmin() + 1}: a value is not a finite float32.")
     if labels.dtype.kind == "f" and np.isnan(labels).any():
         raise InputError(f"{names}, row {np.isnan(labels).argmax() + 1}: the label is NaN.")
+    if labels.dtype.kind == "U":
+        codes = np.frombuffer(labels.tobytes(), f"{labels.dtype.byteorder}u4")
+        if codes.max(initial=0) > sys.maxunicode:
+            raise InputError(f"{names} is damaged: its labels are not Unicode text.")
+    if labels.dtype.kind not in "SUfiub":
+        raise InputError(f"{names} must hold text or numbers, not {labels.dtype}.")
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "latin-1")
     return Labelled(features, np.char.lower(np.char.strip(labels.astype(str))))

@@ -72,30 +72,40 @@ def read_array(file: File) -> NDArray[Any]:
         raise InputError(f"{file} is cut short or is not a .npy file: {error}.") from None
 
 
-def _column(file: File) -> NDArray[np.str_]:
-    """One label per row. A header must name the labels, since a guess could shift them all."""
+def _filled_rows(file: File) -> dict[int, list[str]]:
+    """By their line."""
     text = file.text()
-    first = next((line for line in text.splitlines() if line.strip(" \t,;")), "")
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=max(",\t;", key=first.count))
-    rows = {}
+    start = [line for line in text.splitlines() if line.strip(" \t,;")][:2]
+    separator = max(",\t;", key="".join(start).count)
+    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     try:
-        for row in reader:
-            if "".join(row).strip():
-                rows[reader.line_num] = [cell.strip() for cell in row]
+        return {
+            reader.line_num: [cell.strip() for cell in row]
+            for row in reader
+            if "".join(row).strip()
+        }
     except csv.Error as error:
         raise InputError(f"{file}, line {reader.line_num}: {error}.") from None
-    top = min(rows, default=0)
-    named = [i for i, cell in enumerate(rows.get(top, [])) if _names_labels(cell)]
-    # A label such as "y" or "class_3" is no header if it comes again or holds a number.
-    if (
-        named
-        and [*rows.values()].count(rows[top]) == 1
-        and not re.search(r"\d", rows[top][named[0]])
-    ):
-        del rows[top]
-    else:
-        named = []
-    place = named[0] if named else 0
+
+
+def _find_header(rows: dict[int, list[str]]) -> tuple[int, list[int]]:
+    """Its line and its columns of labels; zero and none without one. A title may be above it."""
+    everything = list(rows.values())
+    for index, (line, row) in enumerate(list(rows.items())[:2]):
+        named = [i for i, cell in enumerate(row) if _names_labels(cell)]
+        # A label such as "y" or "class_3" is no header if it comes again or holds a number.
+        lone = all(everything.count(each) == 1 for each in everything[: index + 1])
+        if named and lone and not re.search(r"\d", row[named[0]]):
+            return line, named
+    return 0, []
+
+
+def _column(file: File) -> NDArray[np.str_]:
+    """One label per row. A header must name the labels, since a guess could shift them all."""
+    rows = _filled_rows(file)
+    header, named = _find_header(rows)
+    rows = {line: row for line, row in rows.items() if line > header}
+    place, top = named[0] if named else 0, min(rows, default=0)
     for line, row in rows.items():
         if len(named) != 1 and sum(map(bool, row)) > 1:
             raise InputError(

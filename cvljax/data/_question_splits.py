@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from cvljax._errors import InputError
+from cvljax.data._daquar import is_daquar, read_daquar
 from cvljax.data._files import File, only
 from cvljax.data._hold_out import choose_share
 from cvljax.data._question import Question, image_key
@@ -53,6 +54,11 @@ def _read_tables(files: list[File]) -> Splits:
     }
 
 
+def _read_daquar(files: list[File]) -> Splits:
+    groups = {s: [f for f in files if is_daquar(f) and f.split == s] for s in _SPLITS}
+    return {s: read_daquar(only(own, f"the {s} questions")) for s, own in groups.items() if own}
+
+
 def _image_lists(files: list[File]) -> dict[str, File]:
     lists = {s: [f for f in files if f.name == f"{s}_images_list.txt"] for s in ("train", "test")}
     return {split: only(group, f"the {split} images") for split, group in lists.items() if group}
@@ -89,9 +95,9 @@ def hold_out(questions: list[Question], share: float) -> tuple[list[Question], l
     return [q for q in questions if q.image not in held], [q for q in questions if q.image in held]
 
 
-def read_given(root: Path, files: list[File]) -> Splits:
+def _read_given(root: Path, files: list[File]) -> Splits:
     """The splits as the files' names give them."""
-    if splits := _read_json(files) or _read_tables(files):
+    if splits := _read_json(files) or _read_tables(files) or _read_daquar(files):
         return splits
     raise InputError(
         f"{root} has no questions. Expected VQA's JSON files, with 'questions' or "
@@ -100,31 +106,37 @@ def read_given(root: Path, files: list[File]) -> Splits:
     )
 
 
-def read_splits(
-    root: Path, files: list[File], *, share: float, regroup: bool, for_training: bool
-) -> tuple[Splits, list[str]]:
-    """The splits, and notes on how they were made.
-
-    Args:
-        root: The folder, for messages.
-        files: Its files.
-        share: The share of the images that go to each split that we make.
-        regroup: Whether to ignore the given splits and make all three by image.
-        for_training: Whether a train split is required.
-    """
-    splits, notes = read_given(root, files), []
-    if "balanced" in splits and not {"train", "test"} & set(splits):
-        splits["train"] = splits.pop("balanced")
-    pooled = [question for questions in splits.values() for question in questions]
-    if regroup:
-        splits = {"train": pooled}
-    elif lists := _image_lists(files):
+def read_listed(root: Path, files: list[File]) -> tuple[Splits, list[str]]:
+    """The splits that the files' names or DAQUAR's lists of images give, and notes."""
+    splits, notes = _read_given(root, files), []
+    if lists := _image_lists(files):
+        pooled = [question for questions in splits.values() for question in questions]
         splits = _split_by_lists(pooled, lists)
         sizes = " and ".join(f"{len(each):,} {name}" for name, each in splits.items())
         notes.append(f"The image lists split the questions into {sizes}.")
         listed = {image_key(line) for file in lists.values() for line in file.text().splitlines()}
         if unused := len(listed - {""} - {question.image for question in pooled}):
             notes.append(f"{unused:,} listed images have no question.")
+    return splits, notes
+
+
+def complete_questions(
+    root: Path, splits: Splits, *, share: float, regroup: bool, for_training: bool
+) -> tuple[Splits, list[str]]:
+    """The splits with those that were missing, and notes on how they were made.
+
+    Args:
+        root: The folder, for messages.
+        splits: The given splits.
+        share: The share of the images that go to each split that we make.
+        regroup: Whether to ignore the given splits and make all three by image.
+        for_training: Whether a train split is required.
+    """
+    splits, notes = dict(splits), list[str]()
+    if "balanced" in splits and not {"train", "test"} & set(splits):
+        splits["train"] = splits.pop("balanced")
+    if regroup:
+        splits = {"train": [question for questions in splits.values() for question in questions]}
     if "train" not in splits:
         if for_training:
             raise InputError(f"{root} has {' and '.join(splits)} questions, but no train file.")

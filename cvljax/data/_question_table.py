@@ -2,7 +2,7 @@
 
 from cvljax._errors import InputError
 from cvljax.data._files import File
-from cvljax.data._question import Question, guess_answer_type, guess_question_type, image_key
+from cvljax.data._question import Question, with_one_answer
 from cvljax.data._table import names_columns, read_table
 
 COLUMNS = dict.fromkeys(("question", "answer", "image_id"), ())
@@ -13,10 +13,8 @@ def is_question_table(file: File) -> bool:
 
 
 def read_question_table(file: File) -> list[Question]:
-    questions = []
-    for _, (text, answer, image) in read_table(file, COLUMNS):
-        types = guess_answer_type(answer), guess_question_type(text)
-        questions.append(Question(text, image_key(image), (answer,), answer, *types))
+    records = read_table(file, COLUMNS)
+    questions = [with_one_answer(text, image, answer) for _, (text, answer, image) in records]
     if not questions:
         raise InputError(f"{file} has a header but no questions.")
     return questions

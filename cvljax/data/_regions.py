@@ -3,18 +3,14 @@
 import dataclasses
 import hashlib
 import json
-import os
-import shutil
-import tempfile
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import platformdirs
 from numpy.typing import NDArray
 
-_VERSION = 1
+from cvljax.data._cache import cached
 
 
 class Record(NamedTuple):
@@ -69,29 +65,9 @@ class Regions:
         return sums / count, np.maximum(squares / count - (sums / count) ** 2, 0)
 
 
-def cache_folder() -> Path:
-    return Path(os.environ.get("CVLJAX_CACHE") or platformdirs.user_cache_dir("cvljax"))
-
-
 def cached_regions(stamps: Sequence[str], records: Callable[[], Iterable[Record]]) -> Regions:
     """The store for sources with these stamps. `records` is called only if there is none."""
-    name = hashlib.sha256(json.dumps([_VERSION, *stamps]).encode()).hexdigest()[:32]
-    folder = cache_folder() / "regions" / name
-    try:
-        return _open(folder)
-    except (OSError, ValueError, KeyError):
-        shutil.rmtree(folder, ignore_errors=True)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    # The store gets its name only when whole, so a half-written one is never opened.
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        partial = Path(scratch, name)
-        _write(partial, records())
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another process was quicker.
-                raise
-    return _open(folder)
+    return cached("regions", stamps, lambda folder: _write(folder, records()), _open)
 
 
 def _write(folder: Path, records: Iterable[Record]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cvljax._errors import InputError
+from cvljax.data._limits import FIELD_CHARACTERS, require_within
 
 MAX_WORDS = 256
 """The longest sentence that gets arc scores, whose memory grows with the square of the length."""
@@ -63,6 +64,7 @@ class Example(NamedTuple):
 
 def tokenize(text: str, place: str) -> Sentence:
     """Words and punctuation, split much as the Penn Treebank and GloVe split them."""
+    require_within(len(text), FIELD_CHARACTERS, "characters", f"{place}: the text")
     # Reviews from the web, such as IMDb's, mark their paragraphs in HTML.
     text = re.sub(r"(?i)<br ?/?>", " ", text)
     found = _WORD.finditer(text.translate(_QUOTES))

@@ -11,7 +11,7 @@ LABELS = ("very negative", "negative", "neutral", "positive", "very positive")
 
 
 def is_sst(file: File) -> bool:
-    start = file.read(4096).replace(b"\0", b"")
+    start = file.start(4096).replace(b"\0", b"")
     return file.name.endswith(".txt") and bool(re.search(rb"(?m)^\W*\(\d +[(\S].*\)\)", start))
 
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from cvljax._errors import InputError
 from cvljax.data._files import File, split_lines
+from cvljax.data._limits import FIELD_CHARACTERS, require_within
 
 Columns = Mapping[str, Sequence[str]]
 """Each field that is needed, and its other names in order of preference."""
@@ -54,7 +55,7 @@ def _find_header(text: str, columns: Columns) -> _Header | None:
 def names_columns(file: File, columns: Columns) -> bool:
     """Whether the file starts as one with these columns would."""
     # Without its zero bytes, UTF-16 is recognised too, and so gets the message about encodings.
-    start = file.read(_START).replace(b"\0", b"").decode("ascii", errors="ignore")
+    start = file.start(_START).replace(b"\0", b"").decode("ascii", errors="ignore")
     if file.name.endswith(".jsonl"):
         return any(_chosen(list(map(_plain, re.findall(r'"([^"]*)"\s*:', start))), columns))
     return _find_header(start, columns) is not None
@@ -96,6 +97,11 @@ def _rows(file: File, text: str, header: _Header) -> Iterator[tuple[int, list[st
             yield first + done, row
             done = reader.line_num
     except csv.Error as error:
+        if "field limit" in str(error):
+            raise InputError(
+                f"{file}, line {first + done}: a field has more than the limit of "
+                f"{csv.field_size_limit():,} characters. Is a quote left open?"
+            ) from None
         raise InputError(f"{file}, line {first + done}: bad quoting ({error}).") from None
 
 
@@ -134,4 +140,6 @@ def _record(place: str, cells: dict[str, str], names: list[str]) -> Record:
     for name in names:
         if not cells.get(name, "").strip():
             raise InputError(f"{place}: {name} is {'empty' if name in cells else 'missing'}.")
+        if len(cells[name]) > FIELD_CHARACTERS:
+            require_within(len(cells[name]), FIELD_CHARACTERS, "characters", f"{place}: {name}")
     return place, [cells[name].strip() for name in names]

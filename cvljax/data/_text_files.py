@@ -10,7 +10,7 @@ from cvljax._errors import InputError
 from cvljax.data import _wordnet
 from cvljax.data._conllu import is_conllu, read_blocks
 from cvljax.data._corpus import Corpus
-from cvljax.data._files import File, find_files, only
+from cvljax.data._files import File, only
 from cvljax.data._sentence import Example, tokenize
 from cvljax.data._sst import is_sst, read_sst
 from cvljax.data._table import Columns, names_columns, read_records
@@ -95,36 +95,43 @@ def _preferred(files: Sequence[File], notes: list[str]) -> list[File]:
     return [file for file in files if file.name not in twins]
 
 
-def read_corpus(root: Path, kind: Format, trained_on: Mapping[str, str] | None = None) -> Corpus:
-    """The splits that the files' names give.
-
-    A file whose name gives none is for training. Given the `identity` of a run's corpus, though,
-    such a file is for testing, unless it has the name or the content of the run's own.
-    """
+def read_given(files: Sequence[File], root: Path, kind: Format) -> tuple[Corpus, list[File]]:
+    """The splits that the files' names give, and those files. A name that gives none is train."""
     notes: list[str] = []
-    with find_files(root) as files:
-        ours = [file for file in files if kind.recognises(file) or kind.is_table(file)]
-        if not ours:
-            raise InputError(f"{root} has no usable file. Expected {kind.wanted}.")
-        for file in files:
-            if kind.columns and file.split and file.name.endswith(_TABLES) and file not in ours:
-                notes.append(f"{file} is not read: it has no header of {', '.join(kind.columns)}.")
-        ours = _preferred(ours, notes)
-        splits: dict[str, list[Example]] = {}
-        for name in ("train", "val", "test"):
-            group = [file for file in ours if (file.split or "train") == name]
-            # WordNet's files are parts of one whole. Of any others, there may be only one.
-            parts = [[f for f in group if f.name == part] for part in _wordnet.NAMES]
-            for part in filter(None, [*parts, [f for f in group if f.name not in _wordnet.NAMES]]):
-                splits.setdefault(name, []).extend(kind.read(only(part, f"the {name} split")))
+    ours = [file for file in files if kind.recognises(file) or kind.is_table(file)]
+    if not ours:
+        raise InputError(f"{root} has no usable file. Expected {kind.wanted}.")
+    for file in files:
+        if kind.columns and file.split and file.name.endswith(_TABLES) and file not in ours:
+            notes.append(f"{file} is not read: it has no header of {', '.join(kind.columns)}.")
+    ours = _preferred(ours, notes)
+    splits: dict[str, list[Example]] = {}
+    for name in ("train", "val", "test"):
+        group = [file for file in ours if (file.split or "train") == name]
+        # WordNet's files are parts of one whole. Of any others, there may be only one.
+        parts = [[f for f in group if f.name == part] for part in _wordnet.NAMES]
+        for part in filter(None, [*parts, [f for f in group if f.name not in _wordnet.NAMES]]):
+            splits.setdefault(name, []).extend(kind.read(only(part, f"the {name} split")))
+    return Corpus(splits, notes, {}), ours
+
+
+def identify(
+    corpus: Corpus, root: Path, trained_on: Mapping[str, str] | None, files: Sequence[File] = ()
+) -> Corpus:
+    """Add the corpus's `identity`.
+
+    Given that of a run's corpus, a lone file whose name gives no split is for testing, unless it
+    has the name or the content of the run's own.
+    """
+    splits = corpus.splits
     lines = (f"{example.text}\t{example.label}\n" for example in splits.get("train", ()))
-    identity = {
-        "name": " ".join(sorted({file.name for file in ours})),
-        "digest": hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest(),
-    }
+    digest = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
+    identity = {"name": " ".join(sorted({file.name for file in files})) or digest, "digest": digest}
     if trained_on is None and "train" not in splits:
-        raise InputError(f"{root} has {' and '.join(splits)} sentences, but no train file.")
+        raise InputError(
+            f"{root} has {' and '.join(splits) or 'unlabelled'} sentences, but no train file."
+        )
     is_new = trained_on is not None and identity.items().isdisjoint(trained_on.items())
-    if is_new and not any(file.split for file in ours):
+    if is_new and list(splits) == ["train"] and not any(file.split for file in files):
         splits = {"test": splits["train"]}
-    return Corpus(splits, notes, identity)
+    return Corpus(splits, corpus.notes, identity)

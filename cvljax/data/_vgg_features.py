@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from cvljax._errors import InputError
 from cvljax.data._files import File, only
 from cvljax.data._labelled import Labelled, by_split, pair
+from cvljax.data._limits import BINARY_BYTES, most_unpacked, require_within
 
 _NAMES = ("ours_images_single_sm0.h5", "ours_images_single_sm0.objects")
 
@@ -44,8 +45,13 @@ def _matrix(file: File) -> NDArray[Any]:
             hard = [n for n in hdf if isinstance(hdf.get(n, getlink=True), h5py.HardLink)]
             found = [hdf[name] for name in hard if isinstance(hdf[name], h5py.Dataset)]
             if len(found) == 1 and not (found[0].external or found[0].is_virtual):
+                # A small file can declare a matrix of any size.
+                most = min(BINARY_BYTES, most_unpacked(len(content.getbuffer())))
+                require_within(found[0].nbytes, most, "bytes", f"The matrix in {file}")
                 return np.asarray(found[0])
-    except (OSError, KeyError, RuntimeError, ValueError, MemoryError) as error:
+    except InputError:
+        raise
+    except Exception as error:  # h5py raises many types for a bad file.
         raise InputError(f"{file} is cut short or is not an HDF5 file: {error}.") from None
     raise InputError(f"{file} must hold exactly one matrix, stored in the file itself.")
 

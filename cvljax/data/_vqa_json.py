@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from cvljax._errors import InputError
-from cvljax._run_folder import write_text
+from cvljax._storage import write_text
 from cvljax.data._files import File
+from cvljax.data._limits import FIELD_CHARACTERS, TEXT_BYTES, require_within
 from cvljax.data._question import (
     ANSWER_TYPES,
     Question,
@@ -32,7 +33,7 @@ def _records(file: File, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
             return sys.intern(record["answer"])
         return record
 
-    content = file.read()
+    content = file.read(limit=TEXT_BYTES)
     try:
         top = json.loads(content, object_hook=shrink)
     except json.JSONDecodeError as error:
@@ -60,6 +61,8 @@ def _field(place: str, record: dict[str, Any], name: str, *kinds: type) -> Any:
         raise InputError(f"{place}: {name} cannot be {repr(value)[:60]}.")
     if value == [] or (isinstance(value, str) and not value.strip()):
         raise InputError(f"{place}: {name} is empty.")
+    if isinstance(value, str) and len(value) > FIELD_CHARACTERS:
+        require_within(len(value), FIELD_CHARACTERS, "characters", f"{place}: {name}")
     return value
 
 

@@ -44,10 +44,15 @@ class NormedLinear(nnx.Module):
         self.direction = nnx.Param(kernel)
         self.norm = nnx.Param(jnp.linalg.norm(kernel))
         self.bias = nnx.Param(jnp.zeros(outputs, jnp.float32))
+        # As in `nnx.Linear`, mixed precision replaces this.
+        self.dot_general = lax.dot_general
 
     def __call__(self, x: Array) -> Array:
         direction = self.direction[...]
-        output: Array = x @ direction * (self.norm[...] / jnp.linalg.norm(direction))
+        product = self.dot_general(
+            x.astype(jnp.result_type(x, direction)), direction, (((x.ndim - 1,), (0,)), ((), ()))
+        )
+        output: Array = product * (self.norm[...] / jnp.linalg.norm(direction))
         return output + self.bias[...]
 
 

@@ -7,6 +7,7 @@ import rich.table
 from rich import box
 from rich.console import Console
 
+from cvljax._terminal import inert
 from cvljax.report._summary import Table, caption, tables
 
 
@@ -16,10 +17,10 @@ def print_tables(shown: Iterable[Table], note: str = "") -> None:
     for table in shown:
         grid = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False)
         for index, name in enumerate(table.header):
-            grid.add_column(name, justify="right" if index else "left")
+            grid.add_column(inert(name), justify="right" if index else "left")
         for row in table.rows:
-            grid.add_row(*row)
-        console.print(f"\n{table.title}", style="bold")
+            grid.add_row(*map(inert, row))
+        console.print(inert(f"\n{table.title}"), style="bold")
         console.print(grid)
     if note:
         console.print(f"\n{note}")

@@ -10,7 +10,7 @@ from flax import nnx
 from cvljax._errors import InputError
 from cvljax._terminal import progress_bar, say
 from cvljax.train import Split, Task
-from cvljax.train._batches import evaluation_batches
+from cvljax.train._batches import Layout, evaluation_batches
 
 # A page of more examples than this is of no use, and takes minutes to draw.
 _MOST_EXPLAINED = 20
@@ -19,9 +19,9 @@ _MOST_EXPLAINED = 20
 def apply(fn: Callable[[Any, Any, Any], Any], task: Task, model: Any, split: Split) -> list[Any]:
     """Each example's row of `fn(task, model, batch)`."""
     graph, state = nnx.split(model)
-    size, results = min(task.batch_size, len(split)), {}
+    size, results = min(task.batch_size // task.accumulate, len(split)), {}
     with progress_bar("Reading", len(split), show=size < len(split)) as show:
-        for batch in evaluation_batches(split, len(split), size, 1):
+        for batch in evaluation_batches(split, len(split), Layout(size)):
             found = jax.device_get(_run(fn, task, graph, state, batch.examples))
             for row in np.flatnonzero(batch.where):
                 results[batch.places[row]] = jax.tree.map(lambda x: x[row], found)  # noqa: B023

@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax._importing import import_named
-from cvljax.data._episodes import Episode, fit_views, read_episodes
+from cvljax.data._episodes import Episode, fit_views
 from cvljax.data._hold_out import choose_share, complete_splits
 from cvljax.data._padded import choose_widths
+from cvljax.data._sources import read_episodes
 from cvljax.data._vocabulary import encode_words, list_words, tokenize
 from cvljax.embodied import Environment, Houses
 from cvljax.train import Data, Task

@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax.data._digits import generate_digits
-from cvljax.data._idx import Images, read_mnist
+from cvljax.data._idx import Images
+from cvljax.data._sources import read_grey
 from cvljax.train import Split
 
 _SHOWN = 12
@@ -23,7 +24,7 @@ def flat_images(
     if path is None:
         train, test = generate_digits(generated, 0), generate_digits(-(-generated // 6), 1)
     else:
-        train, test = read_mnist(path, classes).values()
+        train, test = read_grey(path, classes)
     train, test = (Images(x.reshape(len(x), -1), y) for x, y in (train, test))
     pixels = train.pixels.shape[1]
     if info is not None and info["pixels"] != pixels:

@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data._class_folders import find_classed
 from cvljax.data._files import find_files
 from cvljax.data._hold_out import complete_splits, hold_out_by_label
 from cvljax.data._images import read_images
+from cvljax.data._sources import read_classed
 from cvljax.train import Data
 
 _SPLITS: tuple[str, ...] = ("train", "val", "test")
@@ -36,15 +36,15 @@ class _Images:
 def load_images(path: Path | None, info: dict[str, Any] | None, size: int, held_out: float) -> Data:
     if path is None:
         raise InputError(f"image needs --data, a folder with {_WANTED}.")
+    notes: list[str] = []
     with find_files(path) as files:
-        if not (images := find_classed(files, path, named=True)):
+        if not (images := read_classed(files, path, notes, named=True)):
             raise InputError(f"{path} has no usable file. Expected {_WANTED}.")
         named = {"/".join(key): images[key] for key in sorted(images)}
         store = read_images(named, size, "pixels", lambda: lambda x: x.reshape(len(x), 1, -1))
     given, labels, _ = np.array(sorted(images)).T
     digests = [hashlib.blake2b(row.data, digest_size=8).hexdigest() for row in store.features]
     rows = {name: np.flatnonzero(given == name).tolist() for name in _SPLITS if name in given}
-    notes = []
     if info is None and "train" not in rows:
         raise InputError(f"{path} has no training images, only {' and '.join(rows)} ones.")
     if info is not None and list(rows) == ["train"] and info["data"] != store.fingerprint:

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 from cvljax import counterfactual as cf
 from cvljax._errors import InputError
 from cvljax.data._constituents import binary_tree, sentence_spans
-from cvljax.data._edits import read_edits
 from cvljax.data._lexicon import count_words
 from cvljax.data._padded import Padded
 from cvljax.data._sentence import Example, require_short
+from cvljax.data._sources import read_edits
 from cvljax.data._sst import add_phrases, keep_two_classes
 from cvljax.data._text_files import SENTIMENT, Format
 from cvljax.nn._text_classifier import TextClassifier

@@ -2,7 +2,7 @@
 
 import dataclasses
 import hashlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data._class_folders import Classed, find_classed
+from cvljax.data import _prepared_arrays
+from cvljax.data._class_folders import Classed
 from cvljax.data._files import File, find_files
 from cvljax.data._games import draw_games, generate_concepts, hold_out
 from cvljax.data._images import Encoder, read_images
 from cvljax.data._labelled import Labelled
-from cvljax.data._npy import find_npy, read_npy
-from cvljax.data._vgg_features import find_vgg_features, read_vgg_features
+from cvljax.data._sources import read_classed
+from cvljax.data._tfds import find_prepared
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
 from cvljax.train import Data, Task
 from cvljax.train._task import require_positive, require_range
@@ -57,12 +58,13 @@ class SignalData(Task):
         require_range(self, 32, 2**12, "image_size")
 
     def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        notes: list[str] = []
         if path is None:
             sets = {"train": generate_concepts(self.examples, max(100, self.game_size))}
             fingerprint = _digest(sets)
         else:
             with find_files(path) as files:
-                sets, fingerprint = self._read(files, path)
+                sets, fingerprint = self._read(files, path, notes)
         place = path or "The generated set"
         if "train" not in sets and info is None:
             raise InputError(f"{place} has no training images, only {' and '.join(sets)} ones.")
@@ -86,7 +88,9 @@ class SignalData(Task):
                 unit = Labelled(_unit_length(features, info["mean"]), labels)
                 splits[name] = draw_games(unit, count, self.game_size, seed)
                 sizes.append(f"{name} games from {len(labels):,} images of {concepts:,} concepts")
-        return Data(splits, info, fingerprint, [f"Drawing {'; '.join(sizes)}.", *_repeats(sets)])
+        return Data(
+            splits, info, fingerprint, [*notes, f"Drawing {'; '.join(sizes)}.", *_repeats(sets)]
+        )
 
     def _check(self, what: str, width: int, concepts: int, info: dict[str, Any]) -> None:
         if width != info["features"]:
@@ -97,21 +101,22 @@ class SignalData(Task):
                 "--game-size. A concept needs two images for one to be held out."
             )
 
-    def _read(self, files: Sequence[File], root: Path) -> tuple[Sets, str]:
+    def _read(self, files: list[File], root: Path, notes: list[str]) -> tuple[Sets, str]:
         """The features by split, and their fingerprint. Features win over images beside them."""
-        if found := find_vgg_features(files):
-            sets = read_vgg_features(found, root)
-        elif found := find_npy(files):
-            sets = read_npy(found, root)
-        elif images := find_classed(files, root):
-            return self._encode(images)
+        if (prepared := find_prepared(files)) is None:
+            sets = _prepared_arrays.read_feature_files(files, root)
         else:
-            raise InputError(
-                f"{root} has nothing that signal-game reads: ours_images_single_sm0.h5 with its "
-                ".objects file, .npy features with labels, CIFAR's .bin files, or images in one "
-                "folder per concept."
-            )
-        return sets, _digest(sets)
+            vectors = _prepared_arrays.find_vectors(prepared)
+            sets = _prepared_arrays.read(prepared, vectors, notes) if vectors else {}
+        if sets:
+            return sets, _digest(sets)
+        if images := read_classed(files, root, notes, named=False):
+            return self._encode(images)
+        raise InputError(
+            f"{root} has nothing that signal-game reads: ours_images_single_sm0.h5 with its "
+            ".objects file, .npy features with labels, CIFAR's .bin files, or images in one "
+            "folder per concept."
+        )
 
     def _encode(self, images: Classed) -> tuple[Sets, str]:
         """For images by split, concept and name."""

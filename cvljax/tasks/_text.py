@@ -19,7 +19,8 @@ from cvljax.data._glove import Vectors, find_vectors, stack_vectors
 from cvljax.data._lexicon import count_words, list_words
 from cvljax.data._padded import Padded, choose_widths
 from cvljax.data._sentence import MAX_WORDS, Example, require_short, spelling
-from cvljax.data._text_files import Format, read_corpus
+from cvljax.data._sources import read_corpus
+from cvljax.data._text_files import Format
 from cvljax.nn._layers import dropout
 from cvljax.nn._text import WordVectors
 from cvljax.tasks._apply import apply

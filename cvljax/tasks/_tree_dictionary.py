@@ -15,7 +15,8 @@ from cvljax.data._corpus import Corpus
 from cvljax.data._glove import stack_vectors
 from cvljax.data._hold_out import choose_share
 from cvljax.data._sentence import Example
-from cvljax.data._text_files import DEFINITIONS, NEW, Format, read_corpus
+from cvljax.data._sources import read_corpus
+from cvljax.data._text_files import DEFINITIONS, NEW, Format
 from cvljax.nn import TreeEncoding
 from cvljax.nn._text import Constant
 from cvljax.tasks._text import Info

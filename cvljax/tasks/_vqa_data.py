@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import hashlib
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,14 +12,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data._bottom_up import is_bottom_up, read_bottom_up, starts_well
 from cvljax.data._files import File, find_files
 from cvljax.data._glove import read_vectors
-from cvljax.data._images import is_image, match_images, read_images, to_patches
-from cvljax.data._question import Question
-from cvljax.data._question_splits import Splits, hold_out, read_splits
+from cvljax.data._images import Source, read_images, to_patches
+from cvljax.data._question import Question, require_images
+from cvljax.data._question_splits import Splits, complete_questions, hold_out
 from cvljax.data._regions import Regions
 from cvljax.data._scenes import generate_scenes
+from cvljax.data._sources import find_images, read_questions, read_region_features
 from cvljax.data._vocabulary import encode, list_answers, list_words, tokenize
 from cvljax.nn._layers import PatchEncoder
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
@@ -166,13 +167,15 @@ class VQAData(Task):
             source = "generated"
         else:
             with find_files(path) as files:
-                splits, notes = read_splits(
+                given, notes = read_questions(files, path)
+                splits, more = complete_questions(
                     path,
-                    files,
+                    given,
                     share=self.held_out,
                     regroup=self.regroup,
                     for_training=for_training,
                 )
+                notes += more
                 if self._reads_images and self.images is None:
                     regions, source = self._read_regions(path, files, splits)
             if self._reads_images and self.images is not None:
@@ -184,23 +187,19 @@ class VQAData(Task):
 
     def _read_regions(self, root: Path, files: list[File], splits: Splits) -> tuple[Regions, str]:
         asked = {question.image: question for each in splits.values() for question in each}
-        tables = [file for file in files if is_bottom_up(file)]
-        # Other TSV files are read only for want of anything else, so that the error names them.
-        tables = list(filter(starts_well, tables)) or ([] if any(map(is_image, files)) else tables)
-        if tables:
-            regions = read_bottom_up(tables)
-            _require_all(asked, regions.index, ", ".join(map(str, tables)))
+        if (regions := read_region_features(files)) is not None:
+            require_images(asked, regions.index, str(root))
             return regions, "bottom-up"
-        found = match_images(files, asked)
+        found = find_images(files, list(asked))
         if not found:
             raise InputError(
                 f"{root} has no bottom-up TSV and none of the questions' images, such as "
                 f"{next(iter(asked))}. Say where they are with --images, or pass --blind."
             )
-        _require_all(asked, found, str(root))
+        require_images(asked, found, str(root))
         return self._encode_images(found)
 
-    def _encode_images(self, found: dict[str, File]) -> tuple[Regions, str]:
+    def _encode_images(self, found: Mapping[str, Source]) -> tuple[Regions, str]:
         if self.encoder == "scratch":
             patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
             size = self.image_size // _CELL * PatchEncoder.PATCH
@@ -215,14 +214,6 @@ def require_same_regions(info: dict[str, Any], source: str, width: int, place: o
         raise InputError(
             f"The run was trained on {info['source']} regions of width {len(info['mean'])}, "
             f"but {place or 'the generated set'} gives {source} regions of width {width}."
-        )
-
-
-def _require_all(asked: dict[str, Question], present: dict[str, Any], place: str) -> None:
-    if missing := [key for key in asked if key not in present]:
-        raise InputError(
-            f"{place} lacks {len(missing):,} of the {len(asked):,} images that have questions. "
-            f"The first is {missing[0]}, for {asked[missing[0]].text!r}."
         )
 
 

@@ -14,8 +14,9 @@ from numpy.typing import NDArray
 from cvljax import counterfactual as cf
 from cvljax._errors import InputError
 from cvljax.data._files import File, find_files
-from cvljax.data._images import decode, is_image, match_images
+from cvljax.data._images import decode, is_image
 from cvljax.data._question import image_key
+from cvljax.data._sources import find_images
 from cvljax.report import Section
 from cvljax.report._regions import draw_regions
 from cvljax.tasks._vqa_data import Examples, VQAData
@@ -118,9 +119,7 @@ def _pictures(root: Path | None, keys: list[str]) -> dict[str, NDArray[np.uint8]
     if root is None:
         return {}
     with find_files(root) as files:
-        return {
-            k: decode(file, file.read(), _SIDE) for k, file in match_images(files, keys).items()
-        }
+        return {k: decode(file, file.read(), _SIDE) for k, file in find_images(files, keys).items()}
 
 
 def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:

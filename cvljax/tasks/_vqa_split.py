@@ -6,7 +6,7 @@ from pathlib import Path
 from cvljax._errors import InputError
 from cvljax.data._changing_priors import change_priors, group_of
 from cvljax.data._files import find_files
-from cvljax.data._question_splits import read_given
+from cvljax.data._sources import read_questions
 from cvljax.data._vqa_json import write_vqa_cp
 from cvljax.report._plots import save
 from cvljax.report._priors import plot_priors
@@ -37,7 +37,7 @@ def split_by_priors(
     if folder.resolve().is_relative_to(root.resolve()):
         raise InputError(f"{folder} is inside {root}, which would then hold every question twice.")
     with find_files(root) as files:
-        pooled = [question for each in read_given(root, files).values() for question in each]
+        pooled = [question for each in read_questions(files, root)[0].values() for question in each]
     if pooled[0].identity is None:
         pooled = [question._replace(identity=number) for number, question in enumerate(pooled)]
     for identity, count in collections.Counter(str(q.identity) for q in pooled).most_common(1):

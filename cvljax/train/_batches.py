@@ -21,7 +21,7 @@ from cvljax.train._task import Data, Split, Task
 Location = str | os.PathLike[str]
 
 _MAX_STEPS = 2**31
-_LARGE, _MAX_THREADS = 2**24, 8
+_LARGE, _MAX_THREADS, _AHEAD = 2**24, 8, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +89,7 @@ def load(task: Task, location: Location | None, info: dict[str, Any] | None = No
 
 
 class Batch(NamedTuple):
-    """A global batch, padded so that the devices can share it."""
+    """This process's share of a global batch, which is padded so that the devices can share it."""
 
     examples: Any
     places: Any
@@ -97,14 +97,32 @@ class Batch(NamedTuple):
     where: Any
 
 
-def make_batch(split: Split, rows: NDArray[np.int64], size: int) -> Batch:
-    # Zeros could be a point where the loss is infinite; a repeated row cannot.
-    place = np.arange(size, dtype=np.int32)
-    return Batch(split[np.resize(rows, size)], place, place < len(rows))
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Where the rows of a global batch go."""
+
+    size: int
+    devices: int = 1
+    parts: int = 1
+    """Each device holds its share of the first part, then of the second, and so on."""
+    process: int = 0
+    processes: int = 1
+
+    def places(self) -> tuple[NDArray[np.int64], NDArray[np.bool_]]:
+        """For each row of this process, its place in the batch, and whether it is real."""
+        part = self.size // self.parts
+        slots = np.arange(-(-part // self.devices) * self.devices).reshape(self.devices, 1, -1)
+        # Zeros could be a point where the loss is infinite; a repeated row cannot.
+        places = slots % part + part * np.arange(self.parts)[:, None]
+        real = np.broadcast_to(slots < part, places.shape)
+        own = (self.processes, -1)
+        return places.reshape(own)[self.process], real.reshape(own)[self.process]
 
 
-def _round_up(size: int, devices: int) -> int:
-    return -(-size // devices) * devices
+def make_batch(split: Split, rows: NDArray[np.int64], layout: Layout) -> Batch:
+    places, real = layout.places()
+    where = real & (places < len(rows))
+    return Batch(split[rows[places % len(rows)]], places.astype(np.int32), where)
 
 
 def _buckets(split: Split) -> list[NDArray[np.int64]]:
@@ -116,14 +134,14 @@ def _buckets(split: Split) -> list[NDArray[np.int64]]:
 
 
 def training_batches(
-    split: Split, size: int, devices: int, seed: int, place: Callable[[Batch], Batch] | None = None
+    split: Split, layout: Layout, seed: int, place: Callable[[Batch], Batch] | None = None
 ) -> Any:
     """An endless Grain iterator over reshuffled epochs; its state is the position in them.
 
     Each bucket has epochs of its own, and they take turns in proportion to their sizes. `place`
-    moves large batches to the devices ahead of their step.
+    moves batches to the devices ahead of their step.
     """
-    buckets = _buckets(split)
+    buckets, size = _buckets(split), layout.size
     turns = [np.arange(len(rows)) for rows in buckets]
     owners = np.repeat(np.arange(len(buckets)), list(map(len, buckets)))
     times = np.concatenate([(each + 0.5) / len(each) for each in turns])
@@ -141,23 +159,30 @@ def training_batches(
         rows = np.concatenate(
             [order(bucket, int(epoch))[places[epochs == epoch]] for epoch in np.unique(epochs)]
         )
-        return make_batch(split, rows, _round_up(size, devices))
+        return make_batch(split, rows, layout)
 
     # Grain's elements are whole batches: its cost per element would rival a small model's step.
     batches, threads = grain.MapDataset.range(_MAX_STEPS).map(batch), 1
-    if size * sum(np.asarray(x).nbytes for x in jax.tree.leaves(split[np.arange(1)])) > _LARGE:
+    if sum(np.asarray(x).nbytes for x in jax.tree.leaves(batch(0))) > _LARGE:
         # Copies this long release the interpreter, so threads can share them.
-        threads = min(os.cpu_count() or 1, _MAX_THREADS)
-        batches = batches.map(place or (lambda batch: batch))
-    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(threads, 2))
-    return iter(batches.to_iter_dataset(options))
+        threads = min(_cores(), _MAX_THREADS)
+    options = grain.ReadOptions(num_threads=threads, prefetch_buffer_size=max(threads, _AHEAD))
+    return iter(batches.map(place or (lambda batch: batch)).to_iter_dataset(options))
 
 
-def evaluation_batches(split: Split, count: int, size: int, devices: int) -> Iterator[Batch]:
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def one_of_each_shape(split: Split, layout: Layout) -> Iterator[Batch]:
+    return (make_batch(split, rows[: layout.size], layout) for rows in _buckets(split))
+
+
+def evaluation_batches(split: Split, count: int, layout: Layout) -> Iterator[Batch]:
     """Each of the first `count` examples once. A row's place is its index in the split."""
-    size = _round_up(size, devices)
     for bucket in _buckets(split):
         wanted = bucket[bucket < count]
-        for start in range(0, len(wanted), size):
-            rows = wanted[start : start + size]
-            yield make_batch(split, rows, size)._replace(places=np.resize(rows, size).astype("i4"))
+        for start in range(0, len(wanted), layout.size):
+            rows = wanted[start : start + layout.size]
+            batch = make_batch(split, rows, layout)
+            yield batch._replace(places=rows[batch.places % len(rows)].astype(np.int32))

@@ -1,18 +1,29 @@
-"""Checkpoints, as Orbax folders of named arrays."""
+"""Checkpoints, as Orbax folders of named arrays with their checksums."""
 
 import contextlib
 import dataclasses
+import itertools
+import json
+import logging
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
 from cvljax._arrays import is_key
-from cvljax._errors import InputError
-from cvljax.train._steps import TrainState, Weights, leaf_name
+from cvljax._errors import InputError, first_line
+from cvljax._storage import discard, staged
+from cvljax.train._steps import TrainState, Weights, leaf_name, replicate
+
+Arrays = dict[str, Any]
+"""Copies on the host, which depend on no device layout and outlive a donated state."""
+
+PARTS = ("last", "best", "training")
+_INDEX = "position.json"
 
 
 @dataclasses.dataclass
@@ -38,104 +49,126 @@ class Position:
         return self.step if self.last_is_best else self.best_step
 
 
-def _to_arrays(tree: Any) -> dict[str, Any]:
-    """Copies on the host, which depend on no device layout and outlive a donated state."""
+class Checkpoint(NamedTuple):
+    position: Position
+    parts: dict[str, Arrays]
+
+
+class Damaged(InputError):
+    """A checkpoint is not as it was written."""
+
+
+def to_arrays(tree: Any) -> Arrays:
     return {
         leaf_name(path): np.array(jax.random.key_data(x) if is_key(x) else x)
         for path, x in jax.tree_util.tree_leaves_with_path(tree)
     }
 
 
-def _from_arrays(arrays: dict[str, Any], like: Any) -> Any:
-    def restore(path: tuple[Any, ...], old: Any) -> Any:
-        new = arrays[leaf_name(path)]
-        if is_key(old):
-            new = jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
-        if new.shape != old.shape:
-            raise ValueError(
-                f"{leaf_name(path)} has shape {new.shape}, but the model's is {old.shape}"
+def require_fitting(arrays: Arrays, like: Any, source: Path) -> None:
+    stored = {name: x.shape for name, x in arrays.items()}
+    wanted = {name: x.shape for name, x in to_arrays(like).items()}
+    for name in sorted({*stored, *wanted}):
+        there, here = stored.get(name, "missing"), wanted.get(name, "missing")
+        if there != here:
+            raise InputError(
+                f"{source} belongs to another model: there, {name} is {there}, "
+                f"and in the task it is {here}."
             )
-        return jax.device_put(new, old.sharding)
+
+
+def from_arrays(arrays: Arrays, like: Any) -> Any:
+    def restore(path: tuple[Any, ...], old: Any) -> Any:
+        new = replicate(arrays[leaf_name(path)], old.sharding.mesh)
+        if is_key(old):
+            return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
+        return new.astype(old.dtype)
 
     return jax.tree_util.tree_map_with_path(restore, like)
 
 
-def _parts(state: TrainState, best: Weights) -> dict[str, Any]:
-    return {
-        "last": state.weights,
-        "best": best,
-        "training": state._replace(weights=Weights((), ())),
-    }
+def split_parts(state: TrainState, best: Weights) -> dict[str, Any]:
+    trees = state.weights, best, state._replace(weights=Weights((), ()))
+    return dict(zip(PARTS, trees, strict=True))
 
 
-class Checkpoints(contextlib.AbstractContextManager["Checkpoints"]):
-    """The two latest checkpoints of a run. Leaving the context waits for a save in flight."""
+def _checksum(part: dict[str, Any]) -> int:
+    """TensorStore notices a short file, but not every changed byte."""
+    total = 0
+    for name, value in sorted(part.items()):
+        is_array = isinstance(value, np.ndarray | np.generic)
+        content = value.tobytes() if is_array else json.dumps(value, sort_keys=True).encode()
+        total = zlib.crc32(content, zlib.crc32(name.encode(), total))
+    return total
 
-    def __init__(self, folder: Path, *, read_only: bool = False) -> None:
-        self._folder = folder
-        # Orbax's own read-only option logs a warning.
-        options = ocp.CheckpointManagerOptions(
-            max_to_keep=None if read_only else 2,
-            create=not read_only,
-            enable_async_checkpointing=not read_only,
-            cleanup_tmp_directories=not read_only,
-        )
-        self._manager = ocp.CheckpointManager(folder.resolve(), options=options)
 
-    def __exit__(self, *exception: object) -> None:
-        self._manager.close()
+@contextlib.contextmanager
+def _checkpointer() -> Iterator[Any]:
+    """One that waits for no other process."""
+    index = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
+    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
+    # Orbax logs a traceback for each failure that it then raises.
+    logger = logging.getLogger("absl")
+    before, logger.disabled = logger.disabled, True
+    try:
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
+    finally:
+        logger.disabled = before
 
-    @property
-    def latest(self) -> int | None:
-        step: int | None = self._manager.latest_step()
-        return step
 
-    def save(self, position: Position, state: TrainState, best: Weights) -> None:
-        items = {
-            name: ocp.args.StandardSave(_to_arrays(tree))
-            for name, tree in _parts(state, best).items()
-        }
-        progress = ocp.args.JsonSave(dataclasses.asdict(position))
-        self._manager.save(position.step, args=ocp.args.Composite(position=progress, **items))
+class Checkpoints:
+    """A run's checkpoints, for one process. The state is the same in all, so one is enough."""
 
-    def wait(self) -> None:
-        self._manager.wait_until_finished()
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
+    def steps(self) -> list[int]:
+        names = (path.name for path in self.folder.glob("*"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def write(self, checkpoint: Checkpoint) -> None:
+        """Add a checkpoint, and keep the one before it. It gets its name only when whole."""
+        position = dataclasses.asdict(checkpoint.position)
+        sums = {k: _checksum(v) for k, v in {"position": position, **checkpoint.parts}.items()}
+        with staged(self.folder / str(checkpoint.position.step)) as partial:
+            partial.mkdir()
+            (partial / _INDEX).write_text(json.dumps({"position": position, "checksums": sums}))
+            try:
+                with _checkpointer() as checkpointer:
+                    for name, part in checkpoint.parts.items():
+                        checkpointer.save(partial.resolve() / name, part)
+            except ValueError as error:  # TensorStore's type for a full disk.
+                raise OSError(first_line(error)) from None
+        for step in self.steps()[:-2]:
+            discard(self.folder / str(step))
+
+    def read(self, step: int, names: tuple[str, ...] = PARTS) -> Checkpoint:
+        folder = self.folder / str(step)
         try:
-            yield
+            found = json.loads((folder / _INDEX).read_bytes())
+            with _checkpointer() as checkpointer:
+                found |= {name: checkpointer.restore(folder.resolve() / name) for name in names}
+            for name in ("position", *names):
+                if _checksum(found[name]) != found["checksums"][name]:
+                    raise ValueError(f"the checksum of {name} differs.")
+        except (MemoryError, PermissionError):
+            raise
         except Exception as error:  # Orbax and TensorStore raise many types for a bad file.
-            folder = self._folder / str(self.latest)
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0][:200]
-            raise InputError(
-                f"The checkpoint {folder} is damaged or belongs to another model: {cause}\n"
-                "Remove that folder to go back to the checkpoint before it."
-            ) from None
+            raise Damaged(f"The checkpoint {folder} is damaged: {first_line(error)}") from None
+        return Checkpoint(Position(**found["position"]), {name: found[name] for name in names})
 
-    def _read(self, **items: Any) -> Any:
-        return self._manager.restore(self.latest, args=ocp.args.Composite(**items))
+    def newest_good(self) -> tuple[Checkpoint | None, dict[int, Damaged]]:
+        """With what is wrong with any newer ones."""
+        damaged: dict[int, Damaged] = {}
+        for step in reversed(self.steps()):
+            try:
+                return self.read(step), damaged
+            except Damaged as error:
+                damaged[step] = error
+        return None, damaged
 
-    def position(self) -> Position | None:
-        """Where the latest checkpoint stands, if there is one."""
-        if self.latest is None:
-            return None
-        with self._reading():
-            return Position(**self._read(position=ocp.args.JsonRestore())["position"])
-
-    def _restore(self, parts: dict[str, Any]) -> dict[str, Any]:
-        items = {name: ocp.args.StandardRestore(_to_arrays(tree)) for name, tree in parts.items()}
-        with self._reading():
-            stored = self._read(**items)
-            return {name: _from_arrays(stored[name], like) for name, like in parts.items()}
-
-    def restore(self, like: TrainState) -> tuple[TrainState, Weights]:
-        """The latest state and the best weights, on the devices of `like`."""
-        parts = self._restore(_parts(like, like.weights))
-        return parts["training"]._replace(weights=parts["last"]), parts["best"]
-
-    def selected(self, position: Position, like: Weights) -> Weights:
-        """The weights that validation chose."""
-        name = "last" if position.last_is_best else "best"
-        weights: Weights = self._restore({name: like})[name]
-        return weights
+    def set_aside(self, step: int) -> Path:
+        names = (self.folder / f"damaged-{step}-{number}" for number in itertools.count(1))
+        return (self.folder / str(step)).rename(next(name for name in names if not name.exists()))

@@ -1,5 +1,6 @@
 """Train several methods over several seeds."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from cvljax._errors import InputError
 from cvljax._run_folder import FORMAT, RunFolder, write_json
 from cvljax._terminal import say
 from cvljax.report import summarize, write_report
+from cvljax.train import _hosts
 from cvljax.train._batches import Location, load
-from cvljax.train._config import check_settings
-from cvljax.train._fit import fit_loaded
+from cvljax.train._fit import check_run, fit_loaded
 from cvljax.train._loop import Logging
 from cvljax.train._steps import Stepper, make_mesh
 from cvljax.train._task import Task
@@ -40,7 +41,7 @@ def compare(
         The content of comparison.json; see `cvljax.report.summarize`.
     """
     folder, mesh = Path(out).expanduser(), make_mesh(devices)
-    logging = Logging(log_every, checkpoint_every, verbose)
+    logging = Logging(log_every, checkpoint_every, verbose and _hosts.is_first())
     methods = [task.method for task in tasks]
     if not tasks or len(set(methods)) < len(methods) or len({task.name for task in tasks}) > 1:
         raise InputError(f"compare needs different methods of one task, not {methods}.")
@@ -52,21 +53,24 @@ def compare(
     # Refuse now, not after hours of the earlier runs.
     for task in tasks:
         for seed in range(seeds):
-            check_settings(runs[task.method, seed], task, seed, data)
+            check_run(runs[task.method, seed], task, seed, data)
 
     told: set[str] = set()
     for task in tasks:
-        loaded = load(task, data)
+        loaded = _hosts.together(functools.partial(load, task, data))
         for note in loaded.notes:
-            if verbose and note not in told:
+            if logging.verbose and note not in told:
                 say(note)
                 told.add(note)
         stepper = Stepper(task, loaded.info, mesh)
         for seed in range(seeds):
             fit_loaded(stepper, runs[task.method, seed], loaded, seed, logging)
 
-    paths = [run.path for run in runs.values()]
-    summary = {"format": FORMAT, **summarize(paths)}
-    write_json(folder / "comparison.json", summary)
-    write_report(paths, folder / "report.html")
-    return summary
+    def conclude() -> dict[str, Any]:
+        paths = [run.path for run in runs.values()]
+        summary = {"format": FORMAT, **summarize(paths)}
+        write_json(folder / "comparison.json", summary)
+        write_report(paths, folder / "report.html")
+        return summary
+
+    return _hosts.on_first(conclude)

@@ -13,7 +13,7 @@ import jax
 import cvljax
 from cvljax._errors import InputError
 from cvljax._run_folder import RunFolder
-from cvljax.train._batches import Loaded, Location
+from cvljax.train._batches import Loaded
 from cvljax.train._task import Task
 
 T = TypeVar("T", bound=Task)
@@ -44,6 +44,10 @@ def _settings(task: Task) -> dict[str, Any]:
     return settings
 
 
+def fixed_settings(task: Task) -> dict[str, Any]:
+    return {k: v for k, v in _settings(task).items() if k not in _movable(type(task))}
+
+
 def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
     """The run's task. A setting that did not exist when it was stored takes its default."""
     config = run.config()
@@ -68,9 +72,8 @@ def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
         raise InputError(f"{run.path / 'config.json'} has a bad setting: {error}.") from None
 
 
-def check_settings(run: RunFolder, task: Task, seed: int, data: Location | None) -> None:
+def check_settings(run: RunFolder, task: Task, seed: int) -> None:
     """Refuse a folder that holds anything but an earlier start of this very run."""
-    task.check(None if data is None else Path(data).expanduser())
     if not 0 <= seed < 2**32:
         raise InputError(f"seed must be in [0, 2**32), not {seed}.")
     if not run.has("config"):
@@ -85,12 +88,11 @@ def check_settings(run: RunFolder, task: Task, seed: int, data: Location | None)
         return
     config = run.config()
     before = {**_settings(stored_task(type(task), run)), "seed": config["seed"]}
-    now = {**_settings(task), "seed": seed}
-    free = {"steps", *_movable(type(task))}
+    now = {**fixed_settings(task), "seed": seed}
     changes = [
         f"  {name} was {before[name]}, and is now {value}"
         for name, value in now.items()
-        if name not in free and value != before[name]
+        if name != "steps" and value != before[name]
     ]
     if task.steps < config["steps"]:
         changes.append(f"  steps was {config['steps']}, and may only grow, but is now {task.steps}")
@@ -99,8 +101,8 @@ def check_settings(run: RunFolder, task: Task, seed: int, data: Location | None)
         raise InputError("\n".join([heading, *changes]))
 
 
-def open_run(run: RunFolder, task: T, seed: int, data: Loaded) -> T:
-    """Create or update config.json. Returns the task with its original number of steps."""
+def open_run(run: RunFolder, task: Task, seed: int, data: Loaded) -> int:
+    """Create or update config.json. Returns the run's original number of steps."""
     if run.has("config"):
         config = run.config()
         if config["data"]["fingerprint"] != data.fingerprint:
@@ -129,7 +131,6 @@ def open_run(run: RunFolder, task: T, seed: int, data: Loaded) -> T:
         },
         "versions": {module.__name__: module.__version__ for module in (cvljax, jax, flax)},
     }
-    run.path.mkdir(parents=True, exist_ok=True)
     run.write("config", config)
     run.write("data", {"info": data.info})
-    return original
+    return original.steps

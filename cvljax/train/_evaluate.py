@@ -1,4 +1,4 @@
-"""Use a stored run. Nothing here writes to its folder."""
+"""Use a stored run. Nothing here writes to its folder, or needs another process."""
 
 import dataclasses
 from pathlib import Path
@@ -12,27 +12,37 @@ from cvljax._terminal import say
 from cvljax.report import Section
 from cvljax.report._page import write_page
 from cvljax.train._batches import Location, load
-from cvljax.train._checkpoints import Checkpoints, Position
+from cvljax.train._checkpoints import Checkpoints, Damaged, Position, from_arrays, require_fitting
 from cvljax.train._config import stored_task
+from cvljax.train._hosts import own_copy
 from cvljax.train._steps import Stepper, Weights, make_mesh
 from cvljax.train._task import Task, Trained
 
 
 def _restore(task: Task, run: RunFolder, mesh: Mesh) -> tuple[Stepper, Weights, Position]:
-    if run.checkpoints.is_dir():
-        with Checkpoints(run.checkpoints, read_only=True) as checkpoints:
-            if position := checkpoints.position():
-                stepper = Stepper(task, run.info(), mesh)
-                like = stepper.initial_state(0).weights
-                return stepper, checkpoints.selected(position, like), position
-    first = "Remove result.json, and repeat" if run.has("result") else "Repeat"
-    raise InputError(f"{run.checkpoints} holds no checkpoint. {first} the command that trains it.")
+    checkpoints = Checkpoints(run.checkpoints)
+    if not (steps := checkpoints.steps()):
+        first = "Remove result.json, and repeat" if run.has("result") else "Repeat"
+        raise InputError(
+            f"{run.checkpoints} holds no checkpoint. {first} the command that trains it."
+        )
+    try:
+        position, parts = checkpoints.read(steps[-1], ("last", "best"))
+    except Damaged as error:
+        raise InputError(
+            f"{error}\nRepeat the command that trains it, which goes on from the checkpoint before."
+        ) from None
+    stepper = Stepper(task, run.info(), mesh)
+    arrays = parts["last" if position.last_is_best else "best"]
+    like = stepper.initial_state(0).weights
+    require_fitting(arrays, like, run.checkpoints)
+    return stepper, from_arrays(arrays, like), position
 
 
 def load_model(task_type: type[Task], run: Location) -> Any:
     """The model of a run of `task_type`, with the weights that did best on validation."""
     folder = RunFolder(Path(run).expanduser())
-    stepper, weights, _ = _restore(stored_task(task_type, folder), folder, make_mesh(1))
+    stepper, weights, _ = _restore(stored_task(task_type, folder), folder, make_mesh(1, alone=True))
     return stepper.model(weights)
 
 
@@ -46,7 +56,7 @@ def _ask(
     except TypeError as error:
         names = ", ".join(field.name for field in dataclasses.fields(kind))
         raise InputError(f"{command} takes {names} for {task.name}: {error}.") from None
-    stepper, weights, _ = _restore(task, folder, make_mesh(1))
+    stepper, weights, _ = _restore(task, folder, make_mesh(1, alone=True))
     place = data or folder.config()["data"]["path"]
     trained = Trained(stepper.model(weights), folder.info(), place and Path(place).expanduser())
     return getattr(task, command)(trained, asked)
@@ -109,7 +119,7 @@ def evaluate(
     """
     folder = RunFolder(Path(run).expanduser())
     task, config = stored_task(task_type, folder, **paths), folder.config()
-    stepper, weights, position = _restore(task, folder, make_mesh(devices))
+    stepper, weights, position = _restore(task, folder, make_mesh(devices, alone=True))
     loaded = load(task, config["data"]["path"] if data is None else data, folder.info())
     if verbose:
         for note in loaded.notes:
@@ -122,6 +132,6 @@ def evaluate(
         "steps": position.step,
         "selected_step": position.selected_step,
         "metrics": stepper.report(weights, loaded, config["seed"]),
-        "tables": dict(task.tables(stepper.model(weights), loaded.splits)),
+        "tables": dict(task.tables(stepper.model(own_copy(weights)), loaded.splits)),
         "warnings": list(task.review(folder.rows(position.rows))),
     }

@@ -14,12 +14,14 @@ import jax
 import jax.numpy as jnp
 
 from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder
 from cvljax._terminal import progress_bar, say
-from cvljax.train._batches import Loaded, training_batches
-from cvljax.train._checkpoints import Checkpoints, Position
+from cvljax.train import _hosts
+from cvljax.train._batches import Loaded, one_of_each_shape, training_batches
+from cvljax.train._checkpoints import Position
 from cvljax.train._metrics import Means, Totals
-from cvljax.train._steps import Stepper, Weights
+from cvljax.train._profile import tracing
+from cvljax.train._record import Record
+from cvljax.train._steps import Stepper, TrainState, Weights
 
 # The devices may run this many steps ahead of the host's checks.
 _MAX_PENDING = 10
@@ -67,6 +69,7 @@ class Logging:
     log_every: int
     checkpoint_every: int | None
     verbose: bool
+    profile: bool = False
 
     def __post_init__(self) -> None:
         for name in ("log_every", "checkpoint_every"):
@@ -83,27 +86,18 @@ class Loop:
     """A run in progress, from its latest checkpoint if it has one."""
 
     def __init__(
-        self,
-        run: RunFolder,
-        checkpoints: Checkpoints,
-        stepper: Stepper,
-        data: Loaded,
-        seed: int,
-        logging: Logging,
+        self, record: Record, stepper: Stepper, data: Loaded, seed: int, logging: Logging
     ) -> None:
-        self._run, self._checkpoints, self._data, self._logging = run, checkpoints, data, logging
+        self._record, self._run, self._data, self._logging = record, record.run, data, logging
         self._task = task = stepper.task
         self._title = f"{task.method}, seed {seed}"
         self._stepper, self._seed, self._key = stepper, seed, stepper.key(seed, "training")
         state = stepper.initial_state(seed, data.initial)
-        size, devices = task.batch_size, stepper.mesh.size
-        self._batches = training_batches(data.splits["train"], size, devices, seed, stepper.place)
-        self.position = checkpoints.position() or Position()
-        if self.position.step:
-            self._state, self._best = checkpoints.restore(state)
-            self._batches.set_state(self.position.data)
-        else:
-            self._state, self._best = state, jax.tree.map(jnp.copy, state.weights)
+        start: tuple[Position, TrainState, Weights]
+        start = record.restore(state) or (Position(), state, jax.tree.map(jnp.copy, state.weights))
+        self.position, self._state, self._best = start
+        self._saved = self.position.step
+        self._stop, self._signals = 0, list[int]()
         self._pending: list[Totals] = []
         self._status = ""
         self._warned: set[str] = set()
@@ -119,23 +113,41 @@ class Loop:
             return
         if position.step and logging.verbose:
             say(f"Resuming {self._run.path} from step {position.step}.")
-        self._run.keep_rows(position.rows)
-        bar = progress_bar(self._title, steps, position.step, show=logging.verbose)
-        with _deferred_signals() as signals, bar as show:
-            while position.step < steps and not signals:
+        position.rows = self._record.write(lambda: self._run.keep_rows(position.rows))
+        stepper, train = self._stepper, self._data.splits["train"]
+        stepper.compile(self._state, self._key, one_of_each_shape(train, stepper.layout))
+        self._batches = training_batches(train, stepper.layout, self._seed, stepper.place)
+        if position.step:
+            self._batches.set_state(position.data)
+        traced = self._run.path / "profile" if logging.profile and _hosts.is_first() else None
+        with (
+            _deferred_signals() as self._signals,
+            contextlib.closing(self._batches),
+            progress_bar(self._title, steps, position.step, show=logging.verbose) as show,
+            tracing(
+                traced, steps - position.step, lambda: jax.block_until_ready(self._state)
+            ) as mark,
+        ):
+            while position.step < steps and not self._stop:
+                mark()
                 self._step(show, save=position.step + 1 < steps)
             self._collect()
             if position.step == steps:
                 self._finish()
-            elif position.step and position.step != self._checkpoints.latest:
+            elif position.step != self._saved:
                 self._save(position)
             show(position.step, self._status)
-            self._checkpoints.wait()
-        if signals:
+            self._record.wait()
+            self._agree_on_signals()
+        if self._stop:
             raise Interrupted(
                 f"Stopped at step {position.step} and saved. Repeat the command to resume.",
-                signals[0],
+                self._stop,
             )
+
+    def _agree_on_signals(self) -> None:
+        """One process's signal stops all of them, at the same step."""
+        self._stop = max(_hosts.gather(max(self._signals, default=0)))
 
     def _step(self, show: Callable[[int, str], None], *, save: bool) -> None:
         position, task = self.position, self._task
@@ -144,8 +156,11 @@ class Loop:
         position.step += 1
         periods = (self._logging.log_every, task.eval_every, self._logging.checkpoint_every)
         log, validate, checkpoint = (position.step % (p or task.eval_every) == 0 for p in periods)
-        if log or validate or checkpoint or len(self._pending) >= _MAX_PENDING:
+        # Several processes must all make their checks at the same steps.
+        due = len(self._pending) >= _MAX_PENDING or (self._signals and jax.process_count() == 1)
+        if log or validate or checkpoint or due:
             self._collect()
+            self._agree_on_signals()
             show(position.step, self._status)
         if log:
             self._log_training()
@@ -167,14 +182,16 @@ class Loop:
                 if not math.isfinite(totals[name][0]):
                     raise Diverged(
                         f"Training diverged at step {step}: the {name.replace('_', ' ')} is "
-                        f"{totals[name][0]}. Try a lower learning rate in a new run folder."
+                        f"{totals[name][0]}. {self._record.last_good()} Try a lower learning rate "
+                        "in a new run folder."
                     )
             window.add(totals)
         self._pending.clear()
 
     def _log(self, split: str, metrics: dict[str, Any]) -> None:
         seconds = round(time.monotonic() - self._started, 2)
-        self._run.log({"step": self.position.step, "split": split, "seconds": seconds, **metrics})
+        row = {"step": self.position.step, "split": split, "seconds": seconds, **metrics}
+        self._record.write(lambda: self._run.log(row))
         self.position.rows += 1
 
     def _log_training(self) -> None:
@@ -216,4 +233,5 @@ class Loop:
     def _save(self, position: Position) -> None:
         position.data = self._batches.get_state()
         position.seconds = time.monotonic() - self._started
-        self._checkpoints.save(position, self._state, self._best)
+        self._record.save(position, self._state, self._best)
+        self._saved = position.step

@@ -1,6 +1,7 @@
 """The jitted steps: written for one device and mapped over all of them."""
 
-from collections.abc import Callable, Mapping
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -13,8 +14,10 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from cvljax._arrays import is_float
 from cvljax._errors import InputError
-from cvljax.train._batches import Batch, Loaded, evaluation_batches
+from cvljax.train import _hosts
+from cvljax.train._batches import Batch, Layout, Loaded, evaluation_batches
 from cvljax.train._metrics import Means, Totals, sum_rows
+from cvljax.train._precision import use_bfloat16
 from cvljax.train._task import Output, Split, Step, Task
 
 _AXIS = "batch"
@@ -34,9 +37,13 @@ class TrainState(NamedTuple):
     task: Any
 
 
-def make_mesh(devices: int | None) -> Mesh:
-    present = jax.devices()
+def make_mesh(devices: int | None, *, alone: bool = False) -> Mesh:
+    """Over that many devices of each process, or of this one `alone`."""
+    present = jax.local_devices()
     count = len(present) if devices is None else devices
+    counts = [count] if alone else _hosts.gather(count)
+    if len(set(counts)) > 1:
+        raise InputError(f"The processes must use equally many devices, not {counts}.")
     if count < 1:
         raise InputError(f"devices must be positive, not {count}.")
     if count > len(present):
@@ -45,7 +52,20 @@ def make_mesh(devices: int | None) -> Mesh:
             f"{count} devices were asked for, but JAX has {len(present)}."
             + (hint if present[0].platform == "cpu" else "")
         )
-    return Mesh(np.array(present[:count]), (_AXIS,), axis_types=(AxisType.Auto,))
+    owners = [jax.process_index()] if alone else range(jax.process_count())
+    chosen = [device for owner in owners for device in jax.local_devices(owner)[:count]]
+    return Mesh(np.array(chosen), (_AXIS,), axis_types=(AxisType.Auto,))
+
+
+def _place(values: Any, sharding: NamedSharding) -> Any:
+    if sharding.is_fully_addressable:
+        return jax.device_put(values, sharding)
+    return jax.tree.map(lambda x: jax.make_array_from_process_local_data(sharding, x), values)
+
+
+def replicate(values: Any, mesh: Mesh) -> Any:
+    """NumPy arrays that every process has, on every device."""
+    return _place(values, NamedSharding(mesh, _SHARED))
 
 
 def leaf_name(path: tuple[Any, ...]) -> str:
@@ -87,6 +107,8 @@ class Stepper:
 
     def __init__(self, task: Task, info: dict[str, Any], mesh: Mesh) -> None:
         self.task, self.mesh, self._info = task, mesh, info
+        share = (jax.process_index(), jax.process_count()) if mesh.is_multi_process else (0, 1)
+        self.layout = Layout(task.batch_size, mesh.size, task.accumulate, *share)
         self._graphs: dict[str, Any] = {}
         # Initialisers run once, so they are not worth optimising.
         self._initialise = jax.jit(
@@ -98,16 +120,21 @@ class Stepper:
         self._score = jax.jit(self._over_devices(self._score_on_device))
         self._assess = jax.jit(self._over_devices(self._assess_on_device))
 
+    def with_schedule(self, steps: int) -> "Stepper":
+        return Stepper(dataclasses.replace(self.task, steps=steps), self._info, self.mesh)
+
     def initial_state(self, seed: int, initial: Mapping[str, Any] | None = None) -> TrainState:
         state: TrainState = self._initialise(self.key(seed, "model"), dict(initial or {}))
         return state
 
     def place(self, batch: Batch) -> Batch:
-        placed: Batch = jax.device_put(batch, NamedSharding(self.mesh, _SPLIT))
+        placed: Batch = _place(batch, NamedSharding(self.mesh, _SPLIT))
         return placed
 
     def _first_state(self, key: Array, initial: Mapping[str, Any]) -> TrainState:
         model = self.task.build(self._info, nnx.Rngs(key))
+        if self.task.precision == "bfloat16":
+            use_bfloat16(model)
         for mode in ("train", "eval"):
             getattr(model, mode)()
             self._graphs[mode], weights = _split(model)
@@ -122,7 +149,9 @@ class Stepper:
     def key(self, seed: int, purpose: str) -> Array:
         stream = ("model", "training", "evaluation").index(purpose)
         key = jax.random.fold_in(jax.random.key(seed), stream)
-        placed: Array = jax.device_put(key, NamedSharding(self.mesh, _SHARED))
+        placed: Array = jax.random.wrap_key_data(
+            replicate(np.asarray(jax.random.key_data(key)), self.mesh)
+        )
         return placed
 
     def model(self, weights: Weights, mode: str = "eval") -> Any:
@@ -138,22 +167,42 @@ class Stepper:
         # The check refuses any loop that starts from a constant, as `nnx.RNN`'s does.
         return jax.shard_map(fn, mesh=self.mesh, in_specs=specs, out_specs=_SHARED, check_vma=False)
 
+    def _own_gradients(self, state: TrainState, batch: Batch, step: Step, count: Array) -> Any:
+        def share_of_loss(params: Any) -> tuple[Array, Any]:
+            model = self.model(Weights(params, state.weights.buffers), "train")
+            output = self.task.loss(model, batch.examples, step)
+            totals = _totals(output, batch.where)
+            buffers = jax.tree.map(_agree, _split(model)[1].buffers, state.weights.buffers)
+            carried = state.task if output.state is None else output.state
+            return totals["loss"][0] / count, (totals, buffers, carried)
+
+        grads, rest = jax.grad(share_of_loss, has_aux=True)(state.weights.params)
+        return grads, *rest
+
     def gradients(self, state: TrainState, key: Array, batch: Batch) -> Any:
         """The gradient of the global mean loss, the metrics, the buffers and the task's state."""
 
         def on_device(state: TrainState, key: Array, batch: Batch) -> Any:
-            step = self._context(state.step, key, state.task, batch)
-            count = lax.psum(jnp.sum(batch.where), _AXIS)
+            count, parts = lax.psum(jnp.sum(batch.where), _AXIS), self.task.accumulate
 
-            def share_of_loss(params: Any) -> tuple[Array, Any]:
-                model = self.model(Weights(params, state.weights.buffers), "train")
-                output = self.task.loss(model, batch.examples, step)
-                totals = _totals(output, batch.where)
-                buffers = jax.tree.map(_agree, _split(model)[1].buffers, state.weights.buffers)
-                carried = state.task if output.state is None else output.state
-                return totals["loss"][0] / count, (totals, buffers, carried)
+            def of_part(part: Batch, index: Array | None = None) -> Any:
+                step = self._context(state.step, key, state.task, part)
+                if index is not None:
+                    step = dataclasses.replace(step, key=jax.random.fold_in(step.key, index))
+                return self._own_gradients(state, part, step, count)
 
-            grads, (totals, *rest) = jax.grad(share_of_loss, has_aux=True)(state.weights.params)
+            def add_part(done: Any, part: tuple[Batch, Array]) -> tuple[Any, Totals]:
+                grads, totals, *rest = of_part(*part)
+                return (jax.tree.map(jnp.add, done[0], grads), *rest), totals
+
+            if parts == 1:
+                grads, totals, *rest = of_part(batch)
+            else:
+                stacked = jax.tree.map(lambda x: x.reshape(parts, -1, *x.shape[1:]), batch)
+                zeros = jax.tree.map(jnp.zeros_like, state.weights.params)
+                start: Any = zeros, state.weights.buffers, state.task
+                (grads, *rest), each = lax.scan(add_part, start, (stacked, jnp.arange(parts)))
+                totals = jax.tree.map(lambda x: x.sum(0), each)
             return *lax.psum((grads, totals), _AXIS), *rest
 
         return self._over_devices(on_device)(state, key, batch)
@@ -165,6 +214,11 @@ class Stepper:
         weights = Weights(optax.apply_updates(params, updates), buffers)
         totals["gradient_norm"] = jnp.stack([optax.tree.norm(grads), 1])
         return TrainState(state.step + 1, weights, optimizer, carried), totals
+
+    def compile(self, state: TrainState, key: Array, batches: Iterable[Batch]) -> None:
+        """Compile for these shapes now, so that a rare one does not hold the run up later."""
+        for batch in batches:
+            self._update.lower(state, key, self.place(batch)).compile()
 
     def update(self, state: TrainState, key: Array, batch: Batch) -> tuple[TrainState, Totals]:
         """Take one step. This uses up `state`."""
@@ -188,8 +242,11 @@ class Stepper:
         self, score: Callable[..., Totals], weights: Weights, split: Split, count: int, seed: int
     ) -> dict[str, float]:
         means, key = Means(), self.key(seed, "evaluation")
-        for batch in evaluation_batches(split, count, self.task.batch_size, self.mesh.size):
-            means.add(jax.device_get(score(weights, key, batch)))
+        layout = dataclasses.replace(
+            self.layout, size=self.layout.size // self.layout.parts, parts=1
+        )
+        for batch in evaluation_batches(split, count, layout):
+            means.add(jax.device_get(score(weights, key, self.place(batch))))
         return means.values()
 
     def evaluate(self, weights: Weights, split: Split, seed: int) -> dict[str, float]:
@@ -197,10 +254,17 @@ class Stepper:
         return self._average(self._score, weights, split, len(split), seed)
 
     def report(self, weights: Weights, data: Loaded, seed: int) -> dict[str, dict[str, float]]:
+        def measure(split: Split) -> dict[str, float]:
+            def here() -> dict[str, float]:
+                found = self.task.measure(self.model(_hosts.own_copy(weights)), split)
+                return {name: float(value) for name, value in found.items()}
+
+            return _hosts.on_first(here) if self.mesh.is_multi_process else here()
+
         return {
             name: self.evaluate(weights, split, seed)
             | self._average(self._assess, weights, split, data.assessed.get(name, 0), seed)
-            | dict(self.task.measure(self.model(weights), split))
+            | measure(split)
             for name, split in data.splits.items()
             if name != "train"
         }

@@ -164,6 +164,10 @@ class Task(abc.ABC):
     """The number of updates."""
     batch_size: int = 64
     """Examples per update, over all devices."""
+    accumulate: int = 1
+    """Take each batch in this many parts, one after another, to save memory."""
+    precision: Literal["float32", "bfloat16"] = "float32"
+    """The type in which linear layers and convolutions multiply. All else stays float32."""
     learning_rate: float = 1e-3
     """The optimiser's rate."""
     eval_every: int = 200
@@ -193,7 +197,11 @@ class Task(abc.ABC):
             if choices and getattr(self, name) not in choices:
                 listed = " or ".join(map(str, choices))
                 raise InputError(f"{name} must be {listed}, not {getattr(self, name)!r}.")
-        require_positive(self, "steps", "batch_size", "learning_rate", "eval_every")
+        require_positive(self, "steps", "batch_size", "accumulate", "learning_rate", "eval_every")
+        if self.batch_size % self.accumulate:
+            raise InputError(
+                f"accumulate must divide batch_size, {self.batch_size}, but is {self.accumulate}."
+            )
 
     @classmethod
     def from_preset(cls, preset: str = "cpu", **settings: Any) -> Self:

@@ -6,11 +6,15 @@ import zipfile
 import numpy as np
 import pytest
 
-from cvljax.data._idx import read_mnist
+from cvljax.data._sources import read_grey
 from cvljax.train import InputError
 from tests.files import idx, write_mnist
 
 IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
+
+
+def read_mnist(root):
+    return dict(zip(("train", "test"), read_grey(root, 10), strict=True))
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,18 @@ import pytest
 
 from cvljax.data._files import File, find_files
 from cvljax.data._question import Question
-from cvljax.data._question_splits import read_splits
+from cvljax.data._question_splits import complete_questions, read_listed
 from cvljax.data._question_table import read_question_table
 from cvljax.train import InputError
 from tests.files import vqa_records, write_vqa_cp
 
 TABLE = 'question,answer,image_id\nwhat is it,"cup, pen",image1\nhow many,2,image2\n'
+
+
+def read_splits(folder, files, **options):
+    given, notes = read_listed(folder, files)
+    splits, more = complete_questions(folder, given, **options)
+    return splits, notes + more
 
 
 def read(folder, regroup=False):

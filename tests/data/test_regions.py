@@ -85,7 +85,7 @@ def test_a_bad_line_is_named_and_leaves_no_store(tmp_path, cache, line, message)
     (tmp_path / "a.tsv").write_text(tsv_line(0) + line)
     with pytest.raises(InputError, match=f"a.tsv, line 2: {message}"):
         read(tmp_path / "a.tsv")
-    assert not list(cache.iterdir())
+    assert not list(cache.glob("*/"))
 
 
 def saved(image, kind="PNG", **options):

@@ -10,8 +10,9 @@ from cvljax.data._files import File, find_files
 from cvljax.data._padded import choose_widths
 from cvljax.data._parses import match_parses, read_parses
 from cvljax.data._sentence import Sentence, depths, read_heads, spelling, tokenize
+from cvljax.data._sources import read_corpus
 from cvljax.data._sst import add_phrases, keep_two_classes
-from cvljax.data._text_files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK, read_corpus
+from cvljax.data._text_files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
 
 SST = "(1 (2 It) (1 (2 's) (0 -LRB-dull)))\n(2 (2 8\xa01\\/2) (2 .))\n"
 CONLLU = """\

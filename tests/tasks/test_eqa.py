@@ -13,10 +13,10 @@ import pytest
 from PIL import Image
 
 from cvljax import train
-from cvljax.data._episodes import read_episodes
+from cvljax.data._sources import read_episodes
 from cvljax.tasks import EQA
 from cvljax.train import InputError
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.helpers import close
 
@@ -107,7 +107,7 @@ def test_one_device_and_four_agree(method):
     for devices, size in ((1, 6), (4, 8)):
         stepper = Stepper(task, data.info, make_mesh(devices))
         state, key = stepper.initial_state(0), stepper.key(0, "training")
-        batch = make_batch(data.splits["train"], np.arange(6), size)
+        batch = make_batch(data.splits["train"], np.arange(6), Layout(size))
         found.append(jax.device_get(jax.jit(stepper.gradients)(state, key, batch)))
     close(found[1], found[0], atol=1e-4, rtol=1e-3)
 

@@ -11,7 +11,7 @@ from cvljax import train
 from cvljax.tasks import ImageClassification
 from cvljax.tasks._smallest_change import smallest_change
 from cvljax.train import InputError
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.helpers import close
 
@@ -30,7 +30,7 @@ def photos(tmp_path_factory):
 
 
 def first_step(task, data, devices=1, size=6):
-    batch = make_batch(data.splits["train"], 4 * np.arange(6), size)
+    batch = make_batch(data.splits["train"], 4 * np.arange(6), Layout(size))
     stepper = Stepper(task, data.info, make_mesh(devices))
     state, key = stepper.initial_state(0), stepper.key(0, "training")
     return jax.device_get(jax.jit(stepper.gradients)(state, key, batch))
@@ -77,7 +77,7 @@ def test_the_full_networks_take_steps_that_lower_the_loss(photos, network):
     data = load(task, photos)
     stepper = Stepper(task, data.info, make_mesh(1))
     state, key, losses = stepper.initial_state(0), stepper.key(0, "training"), []
-    batch = make_batch(data.splits["train"], 6 * np.arange(4), 4)
+    batch = make_batch(data.splits["train"], 6 * np.arange(4), Layout(4))
     for _ in range(3):
         state, totals = stepper.update(state, key, batch)
         losses.append(float(totals["loss"][0]))

@@ -17,7 +17,7 @@ from cvljax import latent, train
 from cvljax.cli import _applicable, main
 from cvljax.nn import BitVAE
 from cvljax.tasks import BitVectorVAE, SemisupVAE, SignalGame
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.files import write_mnist
 from tests.helpers import close, normal
@@ -46,7 +46,7 @@ def test_every_task_takes_every_estimator(kind, method):
     data = load(task, None)
     stepper = Stepper(task, data.info, make_mesh(1))
     batch, state = (
-        make_batch(data.splits["train"], np.arange(4), 4),
+        make_batch(data.splits["train"], np.arange(4), Layout(4)),
         jax.eval_shape(stepper._first_state, KEY, {}),
     )
     new, totals = jax.eval_shape(stepper._next_state, state, KEY, batch)

@@ -8,7 +8,7 @@ from flax import nnx
 
 from cvljax import train
 from cvljax.cli import main
-from cvljax.data._edits import read_edits
+from cvljax.data._sources import read_edits
 from cvljax.tasks import Sentiment
 from cvljax.train import InputError
 from cvljax.train._batches import load

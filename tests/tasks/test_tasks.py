@@ -5,7 +5,7 @@ import pytest
 
 from cvljax.tasks import TASKS, VQA, BitVectorVAE, SemisupVAE, SignalGame
 from cvljax.train import InputError
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.files import write_images, write_vqa_cp
 from tests.helpers import close
@@ -36,7 +36,7 @@ def test_every_preset_makes_every_method(kind):
 def test_one_device_and_four_give_the_same_loss_and_gradients(task):
     data, found = load(task, None), []
     for devices, size in ((1, 10), (4, 12)):
-        batch = make_batch(data.splits["train"], np.arange(10), size)
+        batch = make_batch(data.splits["train"], np.arange(10), Layout(size))
         if "unlabelled" in batch.examples:
             # Blank images tie all ten classes, so the first device has by far the most support.
             batch.examples["unlabelled"][:3] = 0

@@ -21,7 +21,7 @@ from cvljax.report._trees import write_trees
 from cvljax.tasks import Parse, TreeDictionary, TreeNLI, TreeSentiment
 from cvljax.tasks._text_input import Sentences
 from cvljax.train import InputError
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.helpers import close, normal
 
@@ -224,9 +224,8 @@ def test_the_fixed_trees(files, method, heads):
 @pytest.mark.parametrize(
     ("task", "name"),
     [
-        # With more steps, rounding may choose between trees that tie; see docs/trees.md.
-        (TreeNLI(solver_steps=1), "pairs.csv"),
-        (TreeSentiment(frozen_scorer=True, solver_steps=1), "labelled.csv"),
+        (TreeNLI(), "pairs.csv"),
+        (TreeSentiment(frozen_scorer=True), "labelled.csv"),
         (TreeSentiment(method="argmax"), "labelled.csv"),
         (Parse(layers=1), "trees.conllu"),
     ],
@@ -236,7 +235,7 @@ def test_devices_change_nothing_and_only_sparsemap_trains_the_scorer(files, task
     data, found = load(task, files / name), []
     for devices, size in ((1, 10), (4, 12)):
         stepper = Stepper(task, data.info, make_mesh(devices))
-        batch = make_batch(data.splits["train"], np.arange(10), size)
+        batch = make_batch(data.splits["train"], np.arange(10), Layout(size))
         arguments = stepper.initial_state(0), stepper.key(0, "training"), batch
         found.append(jax.device_get(jax.jit(stepper.gradients)(*arguments)))
     close(found[1], found[0], atol=1e-4, rtol=1e-4)

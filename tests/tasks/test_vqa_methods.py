@@ -14,7 +14,7 @@ from cvljax.tasks import VQA
 from cvljax.tasks._vqa_expert import Expert
 from cvljax.tasks._vqa_model import Answered
 from cvljax.train import InputError
-from cvljax.train._batches import load, make_batch
+from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.helpers import close, normal
 
@@ -119,7 +119,7 @@ def test_other_pairings_give_one_loss_per_row(settings):
     data, key = load(task, None), jax.random.key(0)
     stepper, batch = (
         Stepper(task, data.info, make_mesh(1)),
-        make_batch(data.splits["train"], np.arange(4), 4),
+        make_batch(data.splits["train"], np.arange(4), Layout(4)),
     )
     state = jax.eval_shape(stepper._first_state, key, {})
     gradients, totals, *_ = jax.eval_shape(stepper.gradients, state, key, batch)

@@ -5,7 +5,7 @@ import numpy as np
 from flax import nnx
 
 from cvljax import train
-from cvljax.train._batches import training_batches
+from cvljax.train._batches import Layout, training_batches
 
 WIDTHS = np.array([2, 5, 2, 2, 5, 2, 9, 2])
 
@@ -22,9 +22,9 @@ class Ragged:
 
 
 def test_every_example_is_met_equally_often_and_a_resume_is_exact():
-    batches = training_batches(Ragged(), 3, 1, seed=0)
+    batches = training_batches(Ragged(), Layout(3), seed=0)
     rows = [next(batches).examples["row"].tolist() for _ in range(5)]
-    resumed = training_batches(Ragged(), 3, 1, seed=0)
+    resumed = training_batches(Ragged(), Layout(3), seed=0)
     resumed.set_state(batches.get_state())
     later = [next(batches).examples["row"].tolist() for _ in range(11)]
     assert [next(resumed).examples["row"].tolist() for _ in range(11)] == later

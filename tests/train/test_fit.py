@@ -13,7 +13,7 @@ from flax import nnx
 
 from cvljax import train
 from cvljax.train import Data, InputError, Output, Task
-from cvljax.train._batches import training_batches
+from cvljax.train._batches import Layout, training_batches
 from tests.helpers import close
 from tests.toy import Stoppable, Toy
 
@@ -32,7 +32,7 @@ def weights(kind, run):
 
 
 def snapshot(run):
-    return {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    return {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +44,7 @@ def unbroken(tmp_path_factory):
 def test_the_run_folder(unbroken):
     run, result = unbroken
     names = {
+        ".lock",
         "config.json",
         "data.json",
         "metrics.jsonl",
@@ -232,7 +233,7 @@ def test_a_damaged_checkpoint_and_a_newer_format_are_named(unbroken, tmp_path):
 
 
 def test_each_epoch_is_a_new_order_of_all_examples():
-    batches = training_batches(np.arange(10), size=4, devices=1, seed=0)
+    batches = training_batches(np.arange(10), Layout(4), seed=0)
     first, second = np.concatenate([next(batches).examples for _ in range(5)]).reshape(2, 10)
     assert sorted(first) == sorted(second) == list(range(10))
     assert list(first) != list(second)

@@ -1,0 +1,140 @@
+"""From a data set's files to a tensorflow-datasets folder."""
+
+import contextlib
+import functools
+import io
+import os
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from cvljax._errors import InputError
+from cvljax._storage import locked, staged
+from cvljax._terminal import progress_bar, say
+from cvljax.data import (
+    _prepared_arrays,
+    _prepared_episodes,
+    _prepared_images,
+    _prepared_questions,
+    _prepared_texts,
+)
+from cvljax.data._catalogue import CATALOGUE, KINDS
+from cvljax.data._files import File, find_files
+from cvljax.data._text_files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
+from cvljax.data._tfds import FORMAT, Content, find_prepared, library
+
+Location = str | os.PathLike[str]
+
+_VERSION = f"{FORMAT}.0.0"
+_CONVERTERS: Mapping[str, Callable[[list[File], Path], Content]] = {
+    "vqa": _prepared_questions.convert,
+    "images": _prepared_images.convert_classed,
+    "idx": _prepared_images.convert_idx,
+    "texts": functools.partial(_prepared_texts.convert, SENTIMENT),
+    "edits": _prepared_texts.convert_edits,
+    "pairs": functools.partial(_prepared_texts.convert, PAIRS),
+    "definitions": functools.partial(_prepared_texts.convert, DEFINITIONS),
+    "treebank": functools.partial(_prepared_texts.convert, TREEBANK),
+    "features": _prepared_arrays.convert,
+    "episodes": _prepared_episodes.convert,
+}
+
+
+def prepare(
+    name: str,
+    data: Location | None = None,
+    out: Location | None = None,
+    *,
+    images: Location | None = None,
+) -> Path:
+    """Turn a data set's files into a TFDS data set, with the splits that the files give.
+
+    Args:
+        name: A public data set, or the kind of your own, as `cvljax prepare --help` lists them.
+        data: The folder with its files; data/NAME by default.
+        out: A TFDS data folder; prepared by default. The set goes in NAME/1.0.0 under it.
+        images: For VQA, where the images or bottom-up features are, if not under `data`.
+
+    Returns:
+        The set's own folder, which a task takes as its data.
+    """
+    kind = CATALOGUE[name].kind if name in CATALOGUE else name
+    if kind is None:
+        raise InputError(f"{name} goes with another data set, and is not prepared alone.")
+    if kind not in KINDS:
+        known = [*(each for each, entry in CATALOGUE.items() if entry.kind), *KINDS]
+        raise InputError(f"There is no data set or kind {name!r}. Choose from {', '.join(known)}.")
+    if images is not None and kind != "vqa":
+        raise InputError(f"--images is for VQA data, and {name} is not.")
+    root, name = Path(data or Path("data", name)).expanduser(), name.replace("-", "_")
+    folder = Path(out or "prepared").expanduser() / name / _VERSION
+    if folder.resolve().is_relative_to(root.resolve()):
+        raise InputError(
+            f"{folder} is inside {root}, and would hide its files. Choose another --out."
+        )
+    if folder.exists():
+        raise InputError(f"{folder} exists. Remove it first, or choose another --out.")
+    with contextlib.ExitStack() as stack:
+        files = stack.enter_context(find_files(root))
+        if prepared := find_prepared(files):
+            raise InputError(f"{prepared.folder} is prepared already.")
+        convert: Any = _CONVERTERS[kind]
+        if images is not None:
+            found = stack.enter_context(find_files(Path(images).expanduser()))
+            convert = functools.partial(convert, pictures=found)
+        content = convert(files, root)
+        for note in content.notes:
+            say(note)
+        with locked(folder.with_name(".lock"), f"Another process is writing {folder}."):
+            _write(name, content, folder)
+    return folder
+
+
+def _write(title: str, content: Content, folder: Path) -> None:
+    tfds, failures = library(), []
+
+    def counted(split: str) -> Any:
+        with progress_bar(f"Writing {split}", None) as show:
+            try:
+                for index, example in enumerate(content.splits[split]):
+                    yield index, example
+                    show(index + 1, "")
+            except InputError as error:
+                # TFDS would wrap it in a message of its own.
+                failures.append(error)
+                raise
+
+    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg,misc,name-defined]
+        name, VERSION = title, tfds.core.Version(_VERSION)
+
+        def _info(self) -> Any:
+            return tfds.core.DatasetInfo(
+                builder=self,
+                description="Prepared by cvljax. The terms of its source still hold.",
+                features=tfds.features.FeaturesDict(content.features),
+                metadata=tfds.core.MetadataDict(cvljax_format=FORMAT),
+                # In the files' order, a run is the same whichever of the two it reads.
+                disable_shuffling=True,
+            )
+
+        def _split_generators(self, manager: Any) -> Any:
+            return {
+                s.replace("val", "validation"): self._generate_examples(s) for s in content.splits
+            }
+
+        def _generate_examples(self, split: str) -> Any:
+            return counted(split)
+
+    with staged(folder) as partial:
+        builder = Builder(data_dir=partial.with_name("tfds"), file_format="array_record")
+        config = tfds.download.DownloadConfig(try_download_gcs=False)
+        tfds.disable_progress_bar()
+        try:
+            # Its messages name the passing folder.
+            with contextlib.redirect_stdout(io.StringIO()):
+                builder.download_and_prepare(download_config=config)
+        finally:
+            tfds.enable_progress_bar()
+            for error in failures:
+                raise InputError(str(error)) from None
+        Path(builder.data_dir).rename(partial)

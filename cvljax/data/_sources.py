@@ -1,0 +1,76 @@
+"""Each kind of data, from a TFDS folder or else from its own files."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from cvljax.data import _prepared_episodes, _prepared_images, _prepared_questions, _prepared_texts
+from cvljax.data._bottom_up import find_bottom_up, read_bottom_up
+from cvljax.data._class_folders import Classed, find_classed
+from cvljax.data._corpus import Corpus
+from cvljax.data._edits import edit_records, pair_up
+from cvljax.data._episodes import Tables, read_episode_files
+from cvljax.data._files import File, find_files
+from cvljax.data._idx import Images, read_mnist
+from cvljax.data._images import Source, match_images
+from cvljax.data._question_splits import Splits, read_listed
+from cvljax.data._regions import Regions
+from cvljax.data._sentence import Example
+from cvljax.data._text_files import Format, identify, read_given
+from cvljax.data._tfds import find_prepared
+
+
+def read_corpus(root: Path, kind: Format, trained_on: Mapping[str, str] | None = None) -> Corpus:
+    with find_files(root) as files:
+        if prepared := find_prepared(files):
+            return identify(_prepared_texts.read(prepared, kind), root, trained_on)
+        corpus, used = read_given(files, root, kind)
+        return identify(corpus, root, trained_on, used)
+
+
+def read_edits(root: Path) -> list[Example]:
+    with find_files(root) as files:
+        if prepared := find_prepared(files):
+            return pair_up(_prepared_texts.read_edit_records(prepared))
+        return pair_up(edit_records(files, root))
+
+
+def read_grey(root: Path, classes: int) -> Sequence[Images]:
+    """The training images and the test images."""
+    with find_files(root) as files:
+        if prepared := find_prepared(files):
+            return _prepared_images.read_grey(prepared, classes)
+        return list(read_mnist(files, root, classes).values())
+
+
+def read_episodes(root: Path, size: int) -> tuple[Tables, Regions]:
+    with find_files(root) as files:
+        if prepared := find_prepared(files):
+            return _prepared_episodes.read(prepared, size)
+        return read_episode_files(files, root, size)
+
+
+def read_classed(files: Sequence[File], root: Path, notes: list[str], *, named: bool) -> Classed:
+    if prepared := find_prepared(files):
+        return _prepared_images.read_classed(prepared, notes, named=named)
+    return find_classed(files, root, named=named)
+
+
+def read_questions(files: list[File], root: Path) -> tuple[Splits, list[str]]:
+    """The splits that the data gives, and notes."""
+    if prepared := find_prepared(files):
+        notes: list[str] = []
+        return _prepared_questions.PreparedQuestions(prepared).questions(notes), notes
+    return read_listed(root, files)
+
+
+def read_region_features(files: Sequence[File]) -> Regions | None:
+    if prepared := find_prepared(files):
+        return _prepared_questions.PreparedQuestions(prepared).regions()
+    return read_bottom_up(tables) if (tables := find_bottom_up(files)) else None
+
+
+def find_images(files: Sequence[File], keys: Sequence[str]) -> Mapping[str, Source]:
+    """Those of the questions' images that there are."""
+    if prepared := find_prepared(files):
+        return _prepared_questions.PreparedQuestions(prepared).images(keys)
+    return match_images(files, keys)

@@ -1,0 +1,159 @@
+"""`download`, against a server on the loopback address."""
+
+import hashlib
+import http.server
+import io
+import re
+import tarfile
+import threading
+import zipfile
+
+import pytest
+
+from cvljax._storage import locked
+from cvljax.cli import main
+from cvljax.data import _catalogue, download
+from cvljax.train import InputError
+
+CONTENT = bytes(range(256)) * 1000
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.requests.append((self.path, self.headers["Range"]))
+        if (content := server.files.get(self.path[1:])) is None:
+            self.send_error(404)
+            return
+        tag = f'"{hashlib.sha256(content).hexdigest()}"'
+        resumes = server.ranges and self.headers["Range"] and self.headers["If-Range"] == tag
+        start = int(re.search(r"\d+", self.headers["Range"])[0]) if resumes else 0
+        self.send_response(206 if resumes else 200)
+        self.send_header("ETag", tag)
+        self.send_header("Content-Type", server.type)
+        self.send_header("Content-Length", str(len(content) - start))
+        self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        self.end_headers()
+        self.wfile.write(content[start:][: server.cuts.pop(0) if server.cuts else None])
+
+    def log_message(self, *args):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Serves `files`. Each number in `cuts` ends one reply after that many bytes."""
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
+        own.files, own.cuts, own.requests, own.ranges, own.type = {}, [], [], True, "text/plain"
+        own.address = f"http://127.0.0.1:{own.server_port}"
+
+        def publish(name, content, digest=None):
+            own.files[name] = content
+            entry = _catalogue.Entry(None, (_catalogue.Source(f"{own.address}/{name}", digest),))
+            monkeypatch.setitem(_catalogue.CATALOGUE, "ours", entry)
+
+        own.publish = publish
+        threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
+        yield own
+        own.shutdown()
+
+
+def visible(folder):
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("[!.]*") if p.is_file())
+
+
+def zipped(name, content=b"x"):
+    with zipfile.ZipFile(stream := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, content)
+    return stream.getvalue()
+
+
+def tarred(name, kind=tarfile.REGTYPE):
+    (member := tarfile.TarInfo(name)).type, member.linkname = kind, "../outside"
+    with tarfile.open(fileobj=(stream := io.BytesIO()), mode="w:gz") as archive:
+        archive.addfile(member, io.BytesIO())
+    return stream.getvalue()
+
+
+def test_the_command_fetches_and_unpacks_once(server, tmp_path, capsys):
+    server.files["trainDevTestTrees_PTB.zip"] = zipped("trees/train.txt")
+    for _ in range(2):
+        assert main(["download", "sst", "--out", str(tmp_path), "--mirror", server.address]) == 0
+    assert visible(tmp_path) == ["trainDevTestTrees_PTB/trees/train.txt"]
+    assert len(server.requests) == 1
+    assert "trainDevTestTrees_PTB.zip, MB" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("ranges", [True, False])
+def test_a_broken_connection_is_resumed(server, tmp_path, ranges):
+    server.publish("a.bin", CONTENT, hashlib.sha256(CONTENT).hexdigest())
+    server.cuts, server.ranges = [1000, 500], ranges
+    download("ours", tmp_path)
+    assert (tmp_path / "a.bin").read_bytes() == CONTENT
+    assert server.requests[-1][1] == ("bytes=1500-" if ranges else "bytes=500-")
+
+
+@pytest.mark.parametrize("later", [CONTENT, CONTENT[::-1]], ids=["same", "changed"])
+def test_a_later_call_resumes_unless_the_file_has_changed(server, tmp_path, later):
+    server.publish("a.bin", CONTENT)
+    server.cuts = [1000, 0, 0, 0]
+    with pytest.raises(InputError, match="ended after 1,000 of 256,000 bytes"):
+        download("ours", tmp_path)
+    assert visible(tmp_path) == []
+    server.publish("a.bin", later)
+    download("ours", tmp_path)
+    assert (tmp_path / "a.bin").read_bytes() == later
+    assert server.requests[-1][1] == "bytes=1000-"
+
+
+def test_a_wrong_checksum_and_a_web_page_are_refused(server, tmp_path):
+    server.publish("a.bin", CONTENT, "0" * 64)
+    with pytest.raises(InputError, match="has the SHA-256"):
+        download("ours", tmp_path)
+    server.type = "text/html"
+    with pytest.raises(InputError, match="a web page"):
+        download("ours", tmp_path)
+    assert visible(tmp_path) == []
+
+
+def test_a_failure_lists_the_files_to_fetch_by_hand_and_those_are_then_used(server, tmp_path):
+    server.files["dev_paired.tsv"] = b"a"
+    with pytest.raises(InputError, match=r"(?s)by hand.*https:.*/test_paired.tsv.*404") as error:
+        download("imdb-cad", tmp_path, mirror=server.address)
+    assert "dev_paired" not in str(error.value)
+    (tmp_path / "test_paired.tsv").write_text("b")
+    download("imdb-cad", tmp_path, mirror=server.address)
+    assert len(server.requests) == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("a.zip", lambda: zipped("../../../outside"), "outside its folder"),
+        ("a.zip", lambda: zipped("..\\outside"), "outside its folder"),
+        ("a.tgz", lambda: tarred("b/../../../outside"), "outside its folder"),
+        ("a.tgz", lambda: tarred("link", tarfile.SYMTYPE), "a link or a device"),
+        ("a.tgz", lambda: tarred("link", tarfile.LNKTYPE), "a link or a device"),
+        ("a.zip", lambda: zipped("zeros", bytes(2**21)), "once unpacked"),
+        ("a.zip", lambda: zipped("a")[:-30], "cut short"),
+    ],
+)
+def test_a_bad_archive_leaves_nothing(server, tmp_path, monkeypatch, name, make, message):
+    monkeypatch.setattr("cvljax.data._limits._ANY_EXPANSION", 2**20)
+    server.publish(name, make())
+    with pytest.raises(InputError, match=message):
+        download("ours", tmp_path / "a" / "b")
+    assert visible(tmp_path) == []
+
+
+def test_an_absolute_path_in_an_archive_is_refused(server, tmp_path):
+    server.publish("a.tgz", tarred(str(tmp_path / "outside")))
+    with pytest.raises(InputError, match="outside its folder"):
+        download("ours", tmp_path / "a")
+    assert visible(tmp_path) == []
+
+
+def test_a_second_download_to_one_folder_is_refused(server, tmp_path):
+    with locked(tmp_path / ".lock"), pytest.raises(InputError, match="Another process"):
+        download("sst", tmp_path, mirror=server.address)
