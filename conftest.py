@@ -9,6 +9,10 @@ import pytest
 jax.config.update("jax_num_cpu_devices", 4)
 # The tests spend their time compiling, not running.
 jax.config.update("jax_disable_most_optimizations", True)
+# A GPU would multiply with fewer digits, add in any order, and give one worker all its memory.
+jax.config.update("jax_default_matmul_precision", "highest")
+os.environ.setdefault("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def pytest_runtest_setup(item):
@@ -53,3 +57,26 @@ def style(request, monkeypatch):
     # The default device is part of the key of JAX's caches, so no trace crosses between styles.
     with jax.default_device(jax.devices("cpu")[1]):
         yield
+
+
+@pytest.fixture
+def compilations_by_step(monkeypatch):
+    """After each training step, how many programs have been compiled so far."""
+    from cvljax.train._steps import Stepper
+
+    events, counts, update = [], [], Stepper.update
+
+    def counted(*arguments):
+        result = update(*arguments)
+        counts.append(events.count("/jax/core/compile/backend_compile_duration"))
+        assert counts[-1], "JAX no longer reports its compilations under this name"
+        return result
+
+    def listen(event, seconds, **details):
+        events.append(event)
+
+    monkeypatch.setattr(Stepper, "update", counted)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield counts
+    # Older versions have no public way to remove one.
+    getattr(jax.monitoring, "unregister_event_duration_listener", id)(listen)

@@ -3,14 +3,10 @@
 It needs Linux, and about 0.7 MB of temporary disk per image.
 """
 
-import multiprocessing
 import os
-import re
 import tempfile
-import threading
 import time
 from collections.abc import Callable
-from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -24,35 +20,23 @@ from cvljax.tasks import VQA
 from cvljax.train._batches import load, training_batches
 from cvljax.train._steps import Stepper, make_mesh
 from experiments._digit_scenes import tsv_line
+from experiments._memory import in_fresh_process, watch_memory
 from experiments._results import save
 from experiments._timing import check_targets
 
-ANSWERS, QUESTIONS, BATCHES = 3000, 40_000, 40
+BATCHES = 40
 
 
-def write_files(folder: Path, images: int) -> None:
-    rng, questions = np.random.default_rng(0), []
-    for number, words in enumerate(rng.integers(0, 16_000, (QUESTIONS, 14))):
-        text, answer = " ".join(f"w{word}" for word in words), f"answer{number % ANSWERS}"
+def write_files(folder: Path, images: int, questions: int = 40_000, answers: int = 3000) -> None:
+    rng, asked = np.random.default_rng(0), []
+    for number, words in enumerate(rng.integers(0, 16_000, (questions, 14))):
+        text, answer = " ".join(f"w{word}" for word in words), f"answer{number % answers}"
         image = str(rng.integers(images))
-        questions.append(Question(text, image, (answer,) * 10, answer, "other", "what", number))
-    write_vqa_cp(folder, "train", questions[:-1000])
-    write_vqa_cp(folder, "test", questions[-1000:])
+        asked.append(Question(text, image, (answer,) * 10, answer, "other", "what", number))
+    write_vqa_cp(folder, "train", asked[: -questions // 40])
+    write_vqa_cp(folder, "test", asked[-questions // 40 :])
     with (folder / "features.tsv").open("w") as file:
         file.writelines(tsv_line(i, rng.random((36, 2048), np.float32)) for i in range(images))
-
-
-def watch_memory() -> Callable[[], float]:
-    """Gives the peak MB of private memory so far. The system can drop mapped pages at will."""
-    peaks = [0.0]
-
-    def watch() -> None:
-        while found := re.search(r"RssAnon:\s*(\d+)", Path("/proc/self/status").read_text()):
-            peaks[0] = max(peaks[0], int(found[1]) / 1024)
-            time.sleep(0.01)
-
-    threading.Thread(target=watch, daemon=True).start()
-    return lambda: peaks[0]
 
 
 def mean_ms(call: Callable[[], Any], warm: int, count: int) -> float:
@@ -90,10 +74,9 @@ def main(images: int = 400, steps: int = 2) -> None:
     """Measure at `images` and at ten times as many. On an accelerator, time 50 steps or more."""
     rows = {}
     for count in (images, 10 * images):
-        fresh = multiprocessing.get_context("spawn")
-        with tempfile.TemporaryDirectory() as name, futures.ProcessPoolExecutor(1, fresh) as pool:
+        with tempfile.TemporaryDirectory() as name:
             write_files(Path(name), count)
-            rows[count] = pool.submit(measure, Path(name), steps * (count > images)).result()
+            rows[count] = in_fresh_process(measure, Path(name), steps * (count > images))
         print(count, rows[count], flush=True)
     few, many = rows.values()
     ahead = many["ms to load a batch"] / many["ms per step, data in place"]

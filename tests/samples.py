@@ -48,7 +48,7 @@ def question_table(root):
 
 def daquar(root):
     for split, images in {"train": range(20), "test": range(20, 25)}.items():
-        pairs = ((f"what is on the desk in the image{i} ?", NOUNS[i % 2]) for i in images)
+        pairs = ((f"what is in image{i} in th eimage{i} ?", NOUNS[i % 2]) for i in images)
         write(root / f"qa.894.raw.{split}.txt", itertools.chain(*pairs))
 
 

@@ -1,7 +1,11 @@
 """A user's own task, small enough to compile at once."""
 
 import dataclasses
+import itertools
 import os
+import signal
+import sys
+from pathlib import Path
 from typing import ClassVar
 
 import jax
@@ -74,3 +78,43 @@ class Stoppable(Toy):
         splits = super().load(path, info).splits
         train = Signalling(splits["train"], int(os.environ.get("TOY_SIGNAL", 0)))
         return Data({**splits, "train": train})
+
+
+class Recording:
+    """A split that notes which rows are read."""
+
+    def __init__(self, columns, path):
+        self.columns, self.path = columns, path
+
+    def __len__(self):
+        return len(self.columns["x"])
+
+    def __getitem__(self, rows):
+        with self.path.open("a") as file:
+            print(rows.tolist(), file=file)
+        return {name: column[rows] for name, column in self.columns.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Watched(Toy):
+    """It writes the training rows that it reads to the file TOY_READS."""
+
+    def load(self, path, info):
+        splits = super().load(path, info).splits
+        return Data({**splits, "train": Recording(splits["train"], Path(os.environ["TOY_READS"]))})
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Killed(Toy):
+    """It sends itself SIGKILL in place of rename number TOY_RENAME, by which a file gets whole."""
+
+    def load(self, path, info):
+        renames = itertools.count(1)
+
+        def audit(event, arguments):
+            if event == "os.rename" and next(renames) == int(os.environ["TOY_RENAME"]):
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        if "TOY_RENAME" in os.environ:
+            sys.addaudithook(audit)
+        return super().load(path, info)

@@ -1,28 +1,37 @@
 """Images with one class each: CIFAR's files, or one folder per class."""
 
+import bisect
+import itertools
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from cvljax._errors import InputError
 from cvljax.data._cifar import find_cifar, read_cifar, read_class_names
+from cvljax.data._classed import SPLITS, Classed
 from cvljax.data._files import File
-from cvljax.data._images import Pixels, Source, is_image
+from cvljax.data._images import Pixels, is_image
 from cvljax.data._labelled import parts_below, split_in, split_named
 
-Classed = dict[tuple[str, str, str], Source]
-"""Images by their split, their class and a name."""
 
-
-def find_classed(files: Sequence[File], root: Path, *, named: bool = False) -> Classed:
+def find_classed(files: Sequence[File], root: Path, *, named: bool = False) -> Classed | None:
     """CIFAR's classes are numbers, unless `named` and its list of names is there."""
     if not (cifar := find_cifar(files)):
-        return _in_class_folders(list(filter(is_image, files)), root)
-    images: Classed = {}
-    names = read_class_names(files) if named else []
-    for split, parts in read_cifar(cifar).items():
-        for row, (pixels, label) in enumerate(x for part in parts for x in zip(*part, strict=True)):
-            images[split, names[label] if names else str(label), f"{row:09}"] = Pixels(pixels)
-    return images
+        images = list(filter(is_image, files))
+        return _in_class_folders(images, root) if images else None
+    parts = [(split, part) for split, own in read_cifar(cifar).items() for part in own]
+    sizes = [len(part.labels) for _, part in parts]
+    starts = [0, *itertools.accumulate(sizes)]
+
+    def source(row: int) -> Pixels:
+        index = bisect.bisect_right(starts, row) - 1
+        return Pixels(parts[index][1].pixels[row - starts[index]])
+
+    splits = np.repeat(np.array([SPLITS.index(split) for split, _ in parts], np.int8), sizes)
+    labels = np.concatenate([part.labels for _, part in parts])
+    names = (named and read_class_names(files)) or list(map(str, range(labels.max() + 1)))
+    return Classed(splits, labels, names, source, [file.stamp for file in cifar])
 
 
 def _in_class_folders(files: Sequence[File], root: Path) -> Classed:
@@ -39,9 +48,14 @@ def _in_class_folders(files: Sequence[File], root: Path) -> Classed:
             )
         key = split_named(folders[:-1]), folders[-1].lower(), file.name
         copies.setdefault(key, []).append(file)
-    images: Classed = {}
-    for (split, label, name), found in copies.items():
+    classes = sorted({label for _, label, _ in copies})
+    columns, kept = [], list[File]()
+    for (split, label, _), found in sorted(copies.items()):
         # A zip beside its unpacked form must not put one image on both sides of a held-out split.
         distinct = found if len(found) == 1 else {file.digest(): file for file in found}.values()
-        images |= {(split, label, f"{name}/{i}"): file for i, file in enumerate(distinct)}
-    return images
+        columns += [(SPLITS.index(split), bisect.bisect_left(classes, label))] * len(distinct)
+        kept += distinct
+    splits, labels = np.array(columns, np.int32).T
+    return Classed(
+        splits.astype(np.int8), labels, classes, kept.__getitem__, [f.stamp for f in kept]
+    )

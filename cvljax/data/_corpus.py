@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 
 from cvljax._errors import InputError
-from cvljax.data._hold_out import choose_share, complete_splits
+from cvljax.data._hold_out import choose_share, complete_splits, shared_by
 from cvljax.data._sentence import Example
 
 
@@ -29,7 +29,9 @@ class Corpus:
     def complete(self, share: float, *, by_label: bool = False) -> None:
         """Make the splits that are missing. Equal texts stay together, or else equal labels."""
         self.notes += complete_splits(
-            self.splits, lambda train: _hold_out(train, share, by_label), lambda each: each.text
+            self.splits,
+            lambda train: _hold_out(train, share, by_label),
+            shared_by(lambda each: each.text),
         )
 
 

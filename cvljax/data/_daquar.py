@@ -6,7 +6,8 @@ from cvljax._errors import InputError
 from cvljax.data._files import File
 from cvljax.data._question import Question, with_one_answer
 
-_IMAGE = re.compile(r"(?i) (?:(?:in|on|of) )?(?:(?:the|this) )?(image\d+)\b")
+# One question has "in th eimage999".
+_IMAGE = re.compile(r"(?i)(?: (?:in|on|of))?(?: (?:the?|this))? e?(image\d+)\b")
 
 
 def is_daquar(file: File) -> bool:
@@ -16,11 +17,12 @@ def is_daquar(file: File) -> bool:
 def read_daquar(file: File) -> list[Question]:
     lines, questions = list(file.placed_lines()), []
     for index, (place, text) in list(enumerate(lines))[::2]:
-        if not (named := _IMAGE.search(text)):
+        if not (mentions := list(_IMAGE.finditer(text))):
             raise InputError(f"{place}: expected a question that names its image, such as image3.")
         if index + 1 == len(lines) or _IMAGE.search(answer := lines[index + 1][1]):
             raise InputError(f"{place}: the next line must be this question's answer.")
-        asked = text.replace(named[0], "").strip().rstrip(" ?")
+        named = mentions[-1]
+        asked = (text[: named.start()] + text[named.end() :]).strip().rstrip(" ?")
         questions.append(with_one_answer(asked, named[1], answer.strip()))
     if not questions:
         raise InputError(f"{file} has no questions.")

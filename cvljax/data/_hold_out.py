@@ -1,25 +1,34 @@
 """Choosing what to hold out."""
 
 import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 T = TypeVar("T")
+S = TypeVar("S", bound=Sized)
+
+
+def shared_by(identify: Callable[[T], Hashable]) -> Callable[[list[T], list[T]], int]:
+    def count(examples: list[T], train: list[T]) -> int:
+        trained = set(map(identify, train))
+        return sum(identify(example) in trained for example in examples)
+
+    return count
 
 
 def complete_splits(
-    splits: dict[str, list[T]],
-    hold_out: Callable[[list[T]], tuple[list[T], list[T]]],
-    identify: Callable[[T], Hashable],
+    splits: dict[str, S],
+    hold_out: Callable[[S], tuple[S, S]],
+    count_shared: Callable[[S, S], int],
     overlap: str = "examples are in the training split too",
 ) -> list[str]:
     """Add val and test where they are missing, and put the splits in order. Returns notes.
 
     `hold_out` gives the rest and the held-out part. `overlap` describes the examples of a given
-    split that `identify` cannot tell from training ones.
+    split that `count_shared` finds in the training split.
     """
     notes: list[str] = []
     if "train" not in splits:
@@ -27,12 +36,12 @@ def complete_splits(
     if "test" not in splits and "val" in splits:
         splits["test"] = splits.pop("val")
         notes.append("With no test data, the given validation split serves as test.")
-    trained = set(map(identify, splits["train"]))
+    train = splits["train"]
     for name in ("test", "val"):
         if name not in splits:
             splits["train"], splits[name] = hold_out(splits["train"])
             notes.append(f"{name} is {len(splits[name]):,} examples of the training split.")
-        elif shared := sum(identify(example) in trained for example in splits[name]):
+        elif shared := count_shared(splits[name], train):
             notes.append(f"{shared:,} {name} {overlap}.")
     for name in dict.fromkeys(("train", "val", "test", *splits)):
         splits[name] = splits.pop(name)

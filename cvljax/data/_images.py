@@ -96,7 +96,14 @@ def open_image(source: Source, content: bytes) -> Image.Image:
 
 def decode(source: Source, content: bytes, size: int) -> NDArray[np.uint8]:
     """Pixels, scaled to a square so that no object is cropped away."""
+    if isinstance(source, Pixels) and source.values.shape[:2] == (size, size):
+        return source.values
     return np.asarray(open_image(source, content).resize((size, size), Image.Resampling.BICUBIC))
+
+
+def identity(source: Source, content: bytes, pixels: NDArray[np.uint8]) -> bytes:
+    """JPEG decoders differ in rounding. Any other image is its pixels, however it is stored."""
+    return content if is_jpeg(source, content) else pixels.tobytes()
 
 
 def _grid_boxes(cells: int) -> NDArray[np.float32]:
@@ -122,11 +129,8 @@ def read_images(
                 # A full batch every time, so that the encoder compiles once.
                 grids = encode(np.resize(pixels, (_BATCH, *pixels.shape[1:])))
                 for (key, content), own, grid in zip(contents.items(), pixels, grids, strict=False):
-                    # JPEG decoders differ in rounding. Any other image is just its pixels.
-                    identity = content if is_jpeg(images[key], content) else own.tobytes()
-                    yield Record(
-                        key, grid, _grid_boxes(len(grid)), encoder_name.encode() + identity
-                    )
+                    made_from = encoder_name.encode() + identity(images[key], content, own)
+                    yield Record(key, grid, _grid_boxes(len(grid)), made_from)
                 show(start + len(contents), "")
 
     stamps = [f"{key} {file.stamp}" for key, file in images.items()]

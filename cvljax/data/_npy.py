@@ -79,13 +79,10 @@ def _filled_rows(file: File) -> dict[int, list[str]]:
     separator = max(",\t;", key="".join(start).count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     try:
-        return {
-            reader.line_num: [cell.strip() for cell in row]
-            for row in reader
-            if "".join(row).strip()
-        }
+        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
     except csv.Error as error:
         raise InputError(f"{file}, line {reader.line_num}: {error}.") from None
+    return {line: row for line, row in rows if any(row)}
 
 
 def _find_header(rows: dict[int, list[str]]) -> tuple[int, list[int]]:

@@ -2,9 +2,8 @@
 
 import contextlib
 import functools
-import io
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +25,7 @@ from cvljax.data._tfds import FORMAT, Content, find_prepared, library
 Location = str | os.PathLike[str]
 
 _VERSION = f"{FORMAT}.0.0"
+_SHARD = 10_000
 _CONVERTERS: Mapping[str, Callable[[list[File], Path], Content]] = {
     "vqa": _prepared_questions.convert,
     "images": _prepared_images.convert_classed,
@@ -90,51 +90,28 @@ def prepare(
     return folder
 
 
-def _write(title: str, content: Content, folder: Path) -> None:
-    tfds, failures = library(), []
+def _counted(examples: Iterable[Any], title: str) -> Iterator[Any]:
+    with progress_bar(title, None) as show:
+        for done, example in enumerate(examples, 1):
+            yield example
+            show(done, "")
 
-    def counted(split: str) -> Any:
-        with progress_bar(f"Writing {split}", None) as show:
-            try:
-                for index, example in enumerate(content.splits[split]):
-                    yield index, example
-                    show(index + 1, "")
-            except InputError as error:
-                # TFDS would wrap it in a message of its own.
-                failures.append(error)
-                raise
 
-    class Builder(tfds.core.GeneratorBasedBuilder, skip_registration=True):  # type: ignore[call-arg,misc,name-defined]
-        name, VERSION = title, tfds.core.Version(_VERSION)
-
-        def _info(self) -> Any:
-            return tfds.core.DatasetInfo(
-                builder=self,
-                description="Prepared by cvljax. The terms of its source still hold.",
-                features=tfds.features.FeaturesDict(content.features),
-                metadata=tfds.core.MetadataDict(cvljax_format=FORMAT),
-                # In the files' order, a run is the same whichever of the two it reads.
-                disable_shuffling=True,
-            )
-
-        def _split_generators(self, manager: Any) -> Any:
-            return {
-                s.replace("val", "validation"): self._generate_examples(s) for s in content.splits
-            }
-
-        def _generate_examples(self, split: str) -> Any:
-            return counted(split)
-
+def _write(name: str, content: Content, folder: Path) -> None:
+    """A builder would hold the first gigabyte in memory, and need TensorFlow for any more."""
+    tfds = library()
     with staged(folder) as partial:
-        builder = Builder(data_dir=partial.with_name("tfds"), file_format="array_record")
-        config = tfds.download.DownloadConfig(try_download_gcs=False)
-        tfds.disable_progress_bar()
-        try:
-            # Its messages name the passing folder.
-            with contextlib.redirect_stdout(io.StringIO()):
-                builder.download_and_prepare(download_config=config)
-        finally:
-            tfds.enable_progress_bar()
-            for error in failures:
-                raise InputError(str(error)) from None
-        Path(builder.data_dir).rename(partial)
+        partial.mkdir()
+        info = tfds.core.DatasetInfo(
+            builder=tfds.core.DatasetIdentity(name, tfds.core.Version(_VERSION), partial, "cvljax"),
+            description="Prepared by cvljax. The terms of its source still hold.",
+            features=tfds.features.FeaturesDict(content.features),
+            metadata=tfds.core.MetadataDict(cvljax_format=FORMAT),
+            # In the files' order, a run is the same whichever of the two it reads.
+            disable_shuffling=True,
+        )
+        writer = tfds.core.SequentialWriter(info, _SHARD, file_format="array_record")
+        for split, examples in content.splits.items():
+            writer.initialize_splits([split := split.replace("val", "validation")])
+            writer.add_examples({split: _counted(examples, f"Writing {split}")})
+        writer.close_all()

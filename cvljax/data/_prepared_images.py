@@ -1,5 +1,6 @@
 """Labelled images, to and from TFDS."""
 
+import array
 import io
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -9,8 +10,9 @@ import numpy as np
 from PIL import Image
 
 from cvljax._errors import InputError
-from cvljax.data._cifar import find_cifar, read_class_names
-from cvljax.data._class_folders import Classed, find_classed
+from cvljax.data._cifar import find_cifar
+from cvljax.data._class_folders import find_classed
+from cvljax.data._classed import SPLITS, Classed
 from cvljax.data._files import File
 from cvljax.data._idx import Images, read_mnist
 from cvljax.data._images import Source, is_jpeg, open_image
@@ -34,26 +36,23 @@ def encode_image(source: Source) -> bytes:
 
 
 def convert_classed(files: list[File], root: Path) -> Content:
-    if not (images := find_classed(files, root)):
+    if (images := find_classed(files, root, named=True)) is None:
         raise InputError(
             f"{root} has neither CIFAR's .bin files nor images in one folder per class."
         )
-    labels, kinds = sorted({label for _, label, _ in images}), library().features
-    # CIFAR's images have no names of their own, and its classes are numbered.
-    if numbered := bool(find_cifar(files)):
-        labels = [str(number) for number in range(max(map(int, labels)) + 1)]
-    names = (numbered and read_class_names(files)) or labels
-    numbers = {label: number for number, label in enumerate(labels)}
+    kinds = library().features
 
-    def examples(split: str) -> Iterator[dict[str, Any]]:
-        for (own, label, name), source in images.items():
-            if own == split:
-                example = {"image": encode_image(source), "label": numbers[label]}
-                yield example if numbered else {**example, "name": name.encode(errors="replace")}
+    def examples(split: int) -> Iterator[dict[str, Any]]:
+        for row in np.flatnonzero(images.splits == split):
+            source = images.source(int(row))
+            example = {"image": encode_image(source), "label": int(images.labels[row])}
+            if isinstance(source, File):
+                example["name"] = source.name.encode(errors="replace")
+            yield example
 
-    features = {"image": image_feature(), "label": kinds.ClassLabel(names=names)}
-    features |= {} if numbered else {"name": kinds.Text()}
-    return Content(features, {split: examples(split) for split in sorted({k[0] for k in images})})
+    features = {"image": image_feature(), "label": kinds.ClassLabel(names=images.classes)}
+    features |= {} if find_cifar(files) else {"name": kinds.Text()}
+    return Content(features, {SPLITS[i]: examples(i) for i in np.unique(images.splits)})
 
 
 def _image_and_label(prepared: Prepared) -> tuple[Feature, Feature]:
@@ -62,19 +61,23 @@ def _image_and_label(prepared: Prepared) -> tuple[Feature, Feature]:
     return image, label or prepared.need((*LABEL, "*"), ("class",))
 
 
-def read_classed(prepared: Prepared, notes: list[str], *, named: bool) -> Classed:
+def read_classed(prepared: Prepared, notes: list[str], *, named: bool) -> Classed | None:
     """As `find_classed`. Images without a class are left out."""
-    (image, label), name = _image_and_label(prepared), prepared.find(("name",), ("text",))
-    images: Classed = {}
-    for split, shards in prepared.splits().items():
+    image, label = _image_and_label(prepared)
+    is_numbered = label.kind == "class" and not (named or prepared.find(("name",), ("text",)))
+    read = label._replace(kind="integer") if is_numbered else label
+    given, classes, columns = prepared.splits(), dict[str, int](), array.array("q")
+    for split, shards in given.items():
         for row in prepared.labelled(shards, label, notes):
-            value = row.get(label)
-            if label.kind == "class" and not (named or name):
-                value = row.get(label._replace(kind="integer"))
-            key = split, str(value).lower(), row.get(name) if name else f"{row.index:09}"
-            key = (*key[:2], f"{key[2]}/{row.index}") if key in images else key
-            images[key] = StoredImage(shards, row.index, image)
-    return images
+            number = classes.setdefault(str(row.get(read)).lower(), len(classes))
+            columns.extend((SPLITS.index(split), number, row.index))
+    splits, labels, places = np.array(columns, np.int32).reshape(-1, 3).T
+
+    def source(row: int) -> StoredImage:
+        return StoredImage(given[SPLITS[splits[row]]], int(places[row]), image)
+
+    stamps = [shards.stamp for shards in given.values()]
+    return Classed(splits.astype(np.int8), labels, [*classes], source, stamps) if classes else None
 
 
 def convert_idx(files: list[File], root: Path) -> Content:

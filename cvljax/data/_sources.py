@@ -5,7 +5,8 @@ from pathlib import Path
 
 from cvljax.data import _prepared_episodes, _prepared_images, _prepared_questions, _prepared_texts
 from cvljax.data._bottom_up import find_bottom_up, read_bottom_up
-from cvljax.data._class_folders import Classed, find_classed
+from cvljax.data._class_folders import find_classed
+from cvljax.data._classed import Classed
 from cvljax.data._corpus import Corpus
 from cvljax.data._edits import edit_records, pair_up
 from cvljax.data._episodes import Tables, read_episode_files
@@ -49,7 +50,9 @@ def read_episodes(root: Path, size: int) -> tuple[Tables, Regions]:
         return read_episode_files(files, root, size)
 
 
-def read_classed(files: Sequence[File], root: Path, notes: list[str], *, named: bool) -> Classed:
+def read_classed(
+    files: Sequence[File], root: Path, notes: list[str], *, named: bool
+) -> Classed | None:
     if prepared := find_prepared(files):
         return _prepared_images.read_classed(prepared, notes, named=named)
     return find_classed(files, root, named=named)

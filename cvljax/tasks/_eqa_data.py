@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cvljax._errors import InputError
 from cvljax._importing import import_named
 from cvljax.data._episodes import Episode, fit_views
-from cvljax.data._hold_out import choose_share, complete_splits
+from cvljax.data._hold_out import choose_share, complete_splits, shared_by
 from cvljax.data._padded import choose_widths
 from cvljax.data._sources import read_episodes
 from cvljax.data._vocabulary import encode_words, list_words, tokenize
@@ -126,7 +126,10 @@ class EQAData(Task):
         if info is None and "train" not in given:
             raise InputError(f"{path} has no table of training episodes.")
         notes += complete_splits(
-            given, lambda train: _hold_out(train, self.held_out), lambda each: each.house, _SEEN
+            given,
+            lambda train: _hold_out(train, self.held_out),
+            shared_by(lambda each: each.house),
+            _SEEN,
         )
 
         def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from cvljax._errors import InputError
 from cvljax.data import _prepared_arrays
-from cvljax.data._class_folders import Classed
+from cvljax.data._classed import SPLITS, Classed
 from cvljax.data._files import File, find_files
 from cvljax.data._games import draw_games, generate_concepts, hold_out
 from cvljax.data._images import Encoder, read_images
@@ -119,15 +119,16 @@ class SignalData(Task):
         )
 
     def _encode(self, images: Classed) -> tuple[Sets, str]:
-        """For images by split, concept and name."""
-
         def pooled() -> Encoder:
             encode = resnet_encoder(self.weights, "use .npy features")
             return lambda pixels: encode(pixels).mean(axis=1, keepdims=True)
 
-        named = {"/".join(key): images[key] for key in sorted(images)}
+        order = images.order
+        splits = np.array(SPLITS)[images.splits[order]]
+        labels = np.array(images.classes)[images.labels[order]]
+        keys = (f"{splits[place]}/{labels[place]}/{place}" for place in range(len(order)))
+        named = dict(zip(keys, map(images.source, order.tolist()), strict=True))
         store = read_images(named, self.image_size, f"{resnet_name(self.weights)} mean", pooled)
-        splits, labels, _ = np.array(sorted(images)).T
         features = store.features[[store.index[name] for name in named]]
         sets = {
             s: Labelled(features[splits == s], labels[splits == s]) for s in _SPLITS if s in splits

@@ -137,6 +137,14 @@ def test_other_peoples_questions_and_images(tmp_path):
         load(tasks.ImageClassification(), tmp_path)
 
 
+def test_a_set_larger_than_tfdss_buffer_and_than_one_shard(tmp_path, monkeypatch):
+    monkeypatch.setattr(library().core.shuffle, "MAX_MEM_BUFFER_SIZE", 10)
+    monkeypatch.setattr("cvljax.data._prepare._SHARD", 7)
+    raw = SAMPLES["texts"].make(tmp_path / "raw")
+    folder = prepare("texts", raw, tmp_path / "out")
+    assert SAMPLES["texts"].read(folder) == SAMPLES["texts"].read(raw)
+
+
 def test_a_newer_format_is_refused(prepared):
     (prepared / "metadata.json").write_text(json.dumps({"cvljax_format": 2}))
     with pytest.raises(InputError, match=r"format 2.*Upgrade cvljax"):

@@ -9,7 +9,7 @@ import pytest
 
 from cvljax import Status, expectation, sparsemap, sparsemap_loss
 from cvljax.solvers import ActiveSet, FrankWolfe
-from cvljax.structures import Matching
+from cvljax.structures import DependencyTree, Matching
 from tests.cases import CASES, cases, rounding, wide
 from tests.helpers import SHARED, SPLIT, close, finite_difference, normal, on_four_devices
 
@@ -240,3 +240,21 @@ def test_a_hessian_through_a_scan_is_right_or_refused():
 
     with contextlib.suppress(TypeError):
         close(jax.jit(jax.hessian(corner))(scores).reshape(4, 4)[0], np.array([1, -1, -1, 1]) / 8)
+
+
+@pytest.mark.wide
+def test_broken_ties_keep_the_marginals_and_make_small_mixtures_repeatable():
+    scores, tree = normal(0, 100, 12, 12, scale=4), DependencyTree()
+    noisy = scores * (1 + np.float32(2**-23) * np.sign(normal(1, *scores.shape)))
+
+    def trees(mixture, row):
+        return {x.tobytes() for x in np.array(mixture.outcomes[row])[mixture.probs[row] > 1e-3]}
+
+    changed, marginals = [], []
+    for solver in (DEFAULT, ActiveSet(break_ties=True)):
+        first, second = (sparsemap(x, tree, solver=solver) for x in (scores, noisy))
+        assert first.exact.all()
+        marginals.append(first.marginals)
+        changed.append(sum(trees(first, row) != trees(second, row) for row in range(100)))
+    close(marginals[1], marginals[0], atol=1e-3)
+    assert changed[1] <= 3 < 10 <= changed[0]

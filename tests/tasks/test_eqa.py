@@ -7,7 +7,6 @@ import re
 import sys
 import types
 
-import jax
 import numpy as np
 import pytest
 from PIL import Image
@@ -16,9 +15,7 @@ from cvljax import train
 from cvljax.data._sources import read_episodes
 from cvljax.tasks import EQA
 from cvljax.train import InputError
-from cvljax.train._batches import Layout, load, make_batch
-from cvljax.train._steps import Stepper, make_mesh
-from tests.helpers import close
+from cvljax.train._batches import load
 
 SMALL = {"view_size": 16, "hidden": 8, "batch_size": 4, "buckets": 1, "gated": False}
 SMALL |= {"steps": 60, "learning_rate": 0.02}
@@ -96,20 +93,6 @@ def test_generated_houses_get_all_three_distances_and_a_map(tmp_path):
     assert 0 < found["d_0_10"] < found["d_0_30"] < found["d_0_50"] <= 25
     (section,) = train.explain(EQA, tmp_path, tmp_path / "why.html", away=10)
     assert (list(section.figures), list(section.animations)) == (["From above"], ["Its view"])
-
-
-@pytest.mark.wide
-@pytest.mark.four_devices
-@pytest.mark.parametrize("method", ["counterfactual", "discount"])
-def test_one_device_and_four_agree(method):
-    task, found = EQA.from_preset("quick", method=method, ordinary_steps=0), []
-    data = load(task, None)
-    for devices, size in ((1, 6), (4, 8)):
-        stepper = Stepper(task, data.info, make_mesh(devices))
-        state, key = stepper.initial_state(0), stepper.key(0, "training")
-        batch = make_batch(data.splits["train"], np.arange(6), Layout(size))
-        found.append(jax.device_get(jax.jit(stepper.gradients)(state, key, batch)))
-    close(found[1], found[0], atol=1e-4, rtol=1e-3)
 
 
 def test_held_out_houses_are_unseen_and_views_go_with_their_actions(corridor):

@@ -15,24 +15,8 @@ from cvljax import train
 from cvljax.train import Data, InputError, Output, Task
 from cvljax.train._batches import Layout, training_batches
 from tests.helpers import close
+from tests.runs import fit, log, snapshot, weights
 from tests.toy import Stoppable, Toy
-
-
-def fit(task, out, **options):
-    return train.fit(task, out, **{"devices": 1, "log_every": 3, "verbose": False, **options})
-
-
-def log(run):
-    rows = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
-    return [{name: value for name, value in row.items() if name != "seconds"} for row in rows]
-
-
-def weights(kind, run):
-    return nnx.to_pure_dict(nnx.state(train.load_model(kind, run)))
-
-
-def snapshot(run):
-    return {path: path.read_bytes() for path in run.rglob("[!.]*") if path.is_file()}
 
 
 @pytest.fixture(scope="module")
@@ -183,7 +167,7 @@ def test_divergence_is_reported_and_never_saved(tmp_path):
         def loss(self, model, batch, step):
             return Output(super().loss(model, batch, step).loss / (step.number != 2))
 
-    with pytest.raises(train.Diverged, match="step 3"):
+    with pytest.raises(train.Diverged, match=r"step 3.*last good checkpoint is \S*checkpoints.2\."):
         fit(Exploding(), tmp_path, checkpoint_every=1)
     assert sorted(path.name for path in (tmp_path / "checkpoints").iterdir()) == ["1", "2"]
 
