@@ -130,3 +130,10 @@ def batch_size(tree: Any, name: str, expected: int | None = None) -> int:
 
 def take_rows(tree: Any, index: ArrayLike) -> Any:
     return jax.tree.map(lambda x: x[index], tree)
+
+
+def without_padding(x: ArrayLike, lengths: ArrayLike | None) -> Array:
+    """Sequences of vectors, with zeros beyond their lengths."""
+    x = jnp.asarray(x)
+    lengths = as_lengths(lengths, x.shape[:-2], x.shape[-2])
+    return jnp.where(jnp.arange(x.shape[-2])[:, None] < lengths[..., None, None], x, 0)

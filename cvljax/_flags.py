@@ -1,6 +1,8 @@
 """The flags of each command. A task's own settings are added to them from its fields."""
 
 import dataclasses
+import typing
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -50,6 +52,24 @@ class Compare(Common):
     """The methods to run; all of the task's by default."""
     seeds: int = 3
     """The number of seeds per method."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Evaluate:
+    data: Path | None = None
+    """Other data, or where the run's is now."""
+    devices: int | None = None
+    """How many devices share each batch; all by default."""
+    json: bool = False
+    """Print JSON, shaped like result.json."""
+
+
+def replacements(kind: type, names: Iterable[str]) -> Any:
+    """Flags for those of a task's settings that may differ from a stored run's."""
+    hints, annotate = typing.get_type_hints(kind), typing.cast(Any, Annotated)
+    explained = tyro.conf.arg(help="In place of the run's own setting; see `cvljax train TASK -h`.")
+    fields = [(name, annotate[hints[name] | None, explained], None) for name in sorted(names)]
+    return dataclasses.make_dataclass("Replacements", fields)()
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,6 +1,5 @@
 """The commands that use a stored run."""
 
-import argparse
 import dataclasses
 import json
 from pathlib import Path
@@ -14,14 +13,17 @@ from cvljax._terminal import inert
 from cvljax.report._export import to_csv
 from cvljax.report._summary import as_table, summarize_results
 from cvljax.report._text import print_tables
-from cvljax.train._config import stored_task
+from cvljax.train._config import movable, stored_task
 from cvljax.train._evaluate import query_type
 
 
-def evaluate(kind: type[train.Task], options: argparse.Namespace) -> None:
-    movable = ("images", "weights", "parses", "descriptions", "edits", "simulator")
-    paths = {name: path for name in movable if (path := getattr(options, name))}
-    result = train.evaluate(kind, options.run, data=options.data, devices=options.devices, **paths)
+def evaluate(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+    flags = _flags.Evaluate(), _flags.replacements(kind, movable(kind))
+    options, given = _flags.parse(
+        "cvljax evaluate RUN", f"For a run of {kind.name}.", *flags, arguments
+    )
+    paths = {name: value for name, value in vars(given).items() if value is not None}
+    result = train.evaluate(kind, run, data=options.data, devices=options.devices, **paths)
     if options.json:
         print(json.dumps(result, indent=2))
     else:

@@ -1,5 +1,6 @@
 """Closures and `shard_map`'s varying axes: all that depends on the version of JAX."""
 
+import importlib
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,12 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from cvljax._arrays import is_key
 
 Axes = frozenset[Hashable]
+
+
+def float64() -> Any:
+    """A context in which JAX keeps 64 bits."""
+    owner: Any = jax if hasattr(jax, "enable_x64") else importlib.import_module("jax.experimental")
+    return owner.enable_x64(True)
 
 
 def varying_axes(tree: Any) -> Axes:

@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,20 +24,26 @@ __all__ = ["main"]
 # The trainer and the tasks are imported late: `--help` stays quick, and a user's module may
 # make arrays, after which the number of CPU devices is fixed.
 
-_TASK_HELP = (
-    "vqa, sentiment, image, eqa, signal-game, semisup-vae, bit-vae, tree-sentiment, tree-nli, "
-    "tree-dictionary, parse, or your own as my_module:MyTask"
-)
+_OWN_TASK = "your own as my_module:MyTask"
+_PURPOSES = {
+    "train": "train one method, or resume it",
+    "compare": "train several methods over several seeds",
+    "evaluate": "score a run's chosen weights",
+    "predict": "apply a run's model to new input",
+    "explain": "write a page on why a run's model answers as it does",
+}
+_TRAINING = ("train", "compare")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad input, 1 if training diverged."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        if arguments[1:] and arguments[0] in _BY_TASK and not arguments[1].startswith("-"):
-            _BY_TASK[arguments[0]](arguments[0], arguments[1], arguments[2:])
+        command, subject, *flags = [*arguments, "-", "-"][: max(len(arguments), 2)]
+        if command in _PURPOSES and not subject.startswith("-"):
+            (_run_task if command in _TRAINING else _use_run)(command, subject, flags)
         else:
-            _run_fixed(_parser(), arguments)
+            _run_fixed(command, arguments)
     except (InputError, OSError) as error:
         say(f"cvljax: {error}")
         return 2
@@ -49,38 +56,34 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parser() -> argparse.ArgumentParser:
+def _first_line(kind: type) -> str:
+    return (inspect.getdoc(kind) or "").partition("\n")[0]
+
+
+def _list_tasks() -> str:
+    from cvljax.tasks import TASKS
+
+    return "tasks:\n" + "".join(f"  {name:17}{_first_line(kind)}\n" for name, kind in TASKS.items())
+
+
+def _parser(asked: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "cvljax", description="Sparse marginalization and counterfactual learning in JAX."
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(dest="command", required=True)
-    for name, purpose in {
-        "train": "train one method, or resume it",
-        "compare": "train several methods over several seeds",
-    }.items():
-        epilog = f"`cvljax {name} TASK --help` lists the flags, which follow the task."
-        command = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
-        command.add_argument("task", metavar="TASK", help=_TASK_HELP)
-    purpose = "score a run's chosen weights"
-    evaluate = commands.add_parser("evaluate", help=purpose, description=purpose)
-    evaluate.add_argument("run", metavar="RUN", type=Path, help="a run folder")
-    evaluate.add_argument("--data", type=Path, help="other data; by default what the run read")
-    evaluate.add_argument("--images", type=Path, help="vqa: where the images are now")
-    evaluate.add_argument("--weights", type=Path, help="where the ResNet's weights are now")
-    evaluate.add_argument("--parses", type=Path, help="parsed: the parses or the parser to use")
-    evaluate.add_argument("--descriptions", type=Path, help="tree-dictionary: a file to score too")
-    evaluate.add_argument("--edits", type=Path, help="sentiment: edited texts to score too")
-    evaluate.add_argument("--simulator", help="eqa: my_module:make, for the closed loop")
-    evaluate.add_argument("--devices", type=int, help="how many devices share each batch")
-    evaluate.add_argument("--json", action="store_true", help="print JSON, shaped like result.json")
-    for name, purpose in {
-        "predict": "apply a run's model to new input",
-        "explain": "write a page on why a run's model answers as it does",
-    }.items():
-        epilog = f"`cvljax {name} RUN --help` lists the flags, which follow the run."
-        command = commands.add_parser(name, help=purpose, description=purpose, epilog=epilog)
-        command.add_argument("run", metavar="RUN", help="a run folder")
+    for name, purpose in _PURPOSES.items():
+        subject = "TASK" if name in _TRAINING else "RUN"
+        tasks = _list_tasks() + "\n" if name == asked and name in _TRAINING else ""
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            epilog=f"{tasks}`cvljax {name} {subject} --help` lists the flags, which follow it.",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
+        meaning = f"one of those below, or {_OWN_TASK}" if name in _TRAINING else "a run folder"
+        command.add_argument("subject", metavar=subject, help=meaning)
     _data_commands.add_commands(commands)
     return parser
 
@@ -93,7 +96,7 @@ def _find_task(name: str) -> "type[Task]":
         return TASKS[name]
     module, _, attribute = name.partition(":")
     if not attribute:
-        raise InputError(f"There is no task {name!r}. Choose {_TASK_HELP}.")
+        raise InputError(f"There is no task {name!r}. Choose {', '.join(TASKS)}, or {_OWN_TASK}.")
     found = import_named(name, "task")
     if not (isinstance(found, type) and issubclass(found, Task)):
         raise InputError(f"{module} has no subclass of cvljax.train.Task named {attribute}.")
@@ -102,17 +105,22 @@ def _find_task(name: str) -> "type[Task]":
     return found
 
 
+def _make_devices(arguments: list[str]) -> None:
+    early = argparse.ArgumentParser("cvljax", add_help=False, allow_abbrev=False)
+    early.add_argument("--devices", type=int)
+    _startup.make_devices(early.parse_known_args(arguments)[0].devices)
+
+
 def _run_task(command: str, name: str, arguments: list[str]) -> None:
     # These flags decide the others' defaults, or must act before a task's module is imported.
     early = argparse.ArgumentParser(f"cvljax {command}", add_help=False, allow_abbrev=False)
     early.add_argument("--preset", default="cpu")
     early.add_argument("--method", default="")
-    early.add_argument("--devices", type=int)
     early.add_argument("--coordinator")
     early.add_argument("--processes", type=int)
     early.add_argument("--process-index", "--process_index", type=int)
     known, _ = early.parse_known_args(arguments)
-    _startup.make_devices(known.devices)
+    _make_devices(arguments)
     if not {"-h", "--help"} & set(arguments):
         _startup.keep_compilations()
         _startup.join_processes(known.coordinator, known.processes, known.process_index)
@@ -121,8 +129,8 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
     from cvljax import report, train
     from cvljax.report._summary import summarize_results
 
-    purpose = (inspect.getdoc(kind) or "").partition("\n")[0]
-    description = f"{purpose}\n\nMethods: {', '.join(kind.methods)}."
+    methods = (f"  {each:16}{kind.method_help.get(each, '')}".rstrip() for each in kind.methods)
+    description = "\n".join([_first_line(kind), "", "Methods, the default first:", *methods])
 
     def parse(options: _flags.Options, method: str) -> "tuple[_flags.Options, Task]":
         task = kind.from_preset(known.preset, method=method)
@@ -165,7 +173,9 @@ def _shared(options: _flags.Common) -> dict[str, Any]:
 
 
 def _default_folder(task: "Task", options: _flags.Common, ending: str) -> Path:
-    source = "generated" if options.data is None else options.data.resolve().name
+    # A TFDS set's own folder is named for its version.
+    names = ["generated"] if options.data is None else options.data.resolve().parts
+    source = next(name for name in reversed(names) if not re.fullmatch(r"\d+\.\d+\.\d+", name))
     preset = [] if options.preset == "cpu" else [options.preset]
     return Path("runs") / "-".join([task.name, source, *preset, ending])
 
@@ -184,31 +194,21 @@ def _task_of(run: Path) -> "type[Task]":
     return _find_task(config["task"] if ours else config["class"])
 
 
-def _query_run(command: str, run: str, arguments: list[str]) -> None:
-    _startup.keep_compilations()
+def _use_run(command: str, run: str, arguments: list[str]) -> None:
+    _make_devices(arguments)
     kind = _task_of(Path(run))
+    _startup.keep_compilations()
 
     from cvljax import _run_commands
 
     getattr(_run_commands, command)(kind, Path(run), arguments)
 
 
-def _run_fixed(parser: argparse.ArgumentParser, arguments: list[str]) -> None:
-    """The commands whose flags do not depend on a task."""
-    if arguments[:1] and arguments[0] in _BY_TASK and not {"-h", "--help"} & set(arguments):
-        first = "TASK" if _BY_TASK[arguments[0]] is _run_task else "RUN"
-        parser.error(f"{first} must come first: cvljax {arguments[0]} {first} [flags]")
+def _run_fixed(command: str, arguments: list[str]) -> None:
+    """Help, and the commands whose flags do not depend on a task."""
+    parser = _parser(command)
+    if command in _PURPOSES and not {"-h", "--help"} & set(arguments):
+        first = "TASK" if command in _TRAINING else "RUN"
+        parser.error(f"{first} must come first: cvljax {command} {first} [flags]")
     options = parser.parse_args(arguments)
-    if "act" in options:
-        options.act(options)
-        return
-    _startup.make_devices(options.devices)
-    _startup.keep_compilations()
-    kind = _task_of(options.run)
-
-    from cvljax import _run_commands
-
-    _run_commands.evaluate(kind, options)
-
-
-_BY_TASK = {"train": _run_task, "compare": _run_task, "predict": _query_run, "explain": _query_run}
+    options.act(options)

@@ -40,10 +40,10 @@ def vqa_images(root):
 
 
 def question_table(root):
-    rows = (f"what is it,{NOUNS[i % 2]},image{i}" for i in range(30))
+    rows = (f"what is it,{NOUNS[i % 2]},image{i}.jpg.png" for i in range(30))
     write(root / "train.csv", ["question,answer,image_id", *rows])
     for i in range(30):
-        Image.fromarray(noise(i, 6, 8, 3)).save(root / f"image{i}.png")
+        Image.fromarray(noise(i, 6, 8, 3)).save(root / f"image{i}.jpg.png")
 
 
 def daquar(root):
@@ -55,7 +55,7 @@ def daquar(root):
 def class_folders(root):
     for seed, (name, number) in enumerate(itertools.product(NOUNS[:3], range(8))):
         (root / name).mkdir(exist_ok=True)
-        ending = "jpg" if number % 2 else "png"
+        ending = ("png", "jpg", "png", "gif")[number % 4]
         Image.fromarray(noise(seed, 20, 24, 3)).save(root / name / f"{number}.{ending}")
 
 
@@ -164,9 +164,7 @@ class Sample(NamedTuple):
     def read(self, root):
         """All that a run would take from the folder."""
         data = load(*self.arguments(root))
-        # That one holds the files' names.
-        info = {name: value for name, value in data.info.items() if name != "trained_on"}
-        return data.fingerprint, info, {name: len(x) for name, x in data.splits.items()}
+        return data.fingerprint, data.info, {name: len(x) for name, x in data.splits.items()}
 
 
 _SCRATCH, _GAME = {"encoder": "scratch", "image_size": 32}, {"game_size": 2, "held_out": 0.2}

@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import re
 import statistics
 import subprocess
 import sys
@@ -6,11 +8,15 @@ import zipfile
 from pathlib import Path
 
 import pytest
+from tyro._docstrings import get_field_docstring
 
+from cvljax import _flags
 from cvljax.cli import main
+from cvljax.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
 TOY = "tests.toy:Toy"
+OPTIONS = (_flags.Train, _flags.Compare, _flags.Evaluate, _flags.Predict, _flags.Explain)
 
 
 def read(path):
@@ -54,6 +60,7 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         ("train vqa --preset slow", "no preset 'slow'"),
         ("train vqa --steps 0", "steps must be positive"),
         ("train vqa --dropout 1", "dropout must be in"),
+        ("train vqa --batch-size 4 --accumulate 4", "takes partners from the batch"),
         ("train vqa --devices 0", "devices must be positive"),
         ("train vqa --data absent", "absent does not exist"),
         ("train vqa --data .", "has no questions"),
@@ -73,12 +80,23 @@ def test_bad_input_ends_with_status_2(command, message, tmp_path, monkeypatch, c
     assert not list(tmp_path.iterdir())
 
 
-def test_help_lists_a_tasks_methods_and_flags(capsys):
+def help_of(capsys, *command):
     with pytest.raises(SystemExit) as stop:
-        main(["train", "vqa", "--help"])
+        main([*command, "--help"])
     assert stop.value.code == 0
-    printed = capsys.readouterr().out
-    assert all(word in printed for word in ("mixup", "--devices", "--search-steps", "--images"))
+    return capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("name", "kind"), TASKS.items())
+def test_help_explains_each_task_method_and_flag(capsys, name, kind):
+    assert re.search(rf"(?m)^  {name} +\w.{{20}}", help_of(capsys, "train"))
+    printed = help_of(capsys, "train", name)
+    for method in kind.methods:
+        assert re.search(rf"(?m)^ *{method} +\S.{{15}}", printed), method
+    for options in (kind, *kind.queries.values(), *OPTIONS):
+        for field in dataclasses.fields(options):
+            assert get_field_docstring(options, field.name, ()), (options, field.name)
+    assert "--learning-rate" in printed
 
 
 def test_the_built_wheel_runs_elsewhere_on_virtual_devices(tmp_path):

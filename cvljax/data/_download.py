@@ -104,8 +104,10 @@ def _fetch(address: str, path: Path) -> None:
             return
         except urllib.error.HTTPError as error:
             cause = f"The server answered {error.code}, {error.reason}."
-            if error.code == 416:  # What we have is no start of its file.
-                path.unlink(missing_ok=True)
+            if error.code == 416 and path.exists():
+                if error.headers["Content-Range"] == f"bytes */{path.stat().st_size}":
+                    return
+                path.unlink()  # It is no start of the server's file.
             elif error.code < 500:
                 raise _Failed(cause) from None
         except (OSError, http.client.HTTPException) as error:

@@ -82,6 +82,8 @@ def open_image(source: Source, content: bytes) -> Image.Image:
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I;16"):  # Converting would clip it to white.
             image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+        if image.mode in ("I", "F"):
+            raise InputError(f"{source} has signed or 32-bit levels. Save it with 8 or 16 bits.")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(white, image.convert("RGBA"))

@@ -15,6 +15,8 @@ from cvljax.data._files import File, only
 from cvljax.data._labelled import Labelled, by_split, pair, words
 
 _LABEL_WORD = re.compile(r"(label|target|class|concept|category)(e?s)?|y(train|val|test)?")
+_TITLE = 10
+"""A header is among this many rows."""
 
 
 def _names_labels(name: str) -> bool:
@@ -75,7 +77,7 @@ def read_array(file: File) -> NDArray[Any]:
 def _filled_rows(file: File) -> dict[int, list[str]]:
     """By their line."""
     text = file.text()
-    start = [line for line in text.splitlines() if line.strip(" \t,;")][:2]
+    start = [line for line in text.splitlines() if line.strip(" \t,;")][:_TITLE]
     separator = max(",\t;", key="".join(start).count)
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
     try:
@@ -88,7 +90,7 @@ def _filled_rows(file: File) -> dict[int, list[str]]:
 def _find_header(rows: dict[int, list[str]]) -> tuple[int, list[int]]:
     """Its line and its columns of labels; zero and none without one. A title may be above it."""
     everything = list(rows.values())
-    for index, (line, row) in enumerate(list(rows.items())[:2]):
+    for index, (line, row) in enumerate(list(rows.items())[:_TITLE]):
         named = [i for i, cell in enumerate(row) if _names_labels(cell)]
         # A label such as "y" or "class_3" is no header if it comes again or holds a number.
         lone = all(everything.count(each) == 1 for each in everything[: index + 1])

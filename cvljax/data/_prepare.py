@@ -70,7 +70,7 @@ def prepare(
     folder = Path(out or "prepared").expanduser() / name / _VERSION
     if folder.resolve().is_relative_to(root.resolve()):
         raise InputError(
-            f"{folder} is inside {root}, and would hide its files. Choose another --out."
+            f"{folder} is inside {root}, which could then not be read. Choose another --out."
         )
     if folder.exists():
         raise InputError(f"{folder} exists. Remove it first, or choose another --out.")
@@ -106,7 +106,7 @@ def _write(name: str, content: Content, folder: Path) -> None:
             builder=tfds.core.DatasetIdentity(name, tfds.core.Version(_VERSION), partial, "cvljax"),
             description="Prepared by cvljax. The terms of its source still hold.",
             features=tfds.features.FeaturesDict(content.features),
-            metadata=tfds.core.MetadataDict(cvljax_format=FORMAT),
+            metadata=tfds.core.MetadataDict(cvljax_format=FORMAT, sources=list(content.sources)),
             # In the files' order, a run is the same whichever of the two it reads.
             disable_shuffling=True,
         )

@@ -87,7 +87,7 @@ class PreparedQuestions:
                     key = row.get(
                         self._id or self._prepared.need(("image_id",), ("text", "integer"))
                     )
-                yield split, image_key(key), row
+                yield split, key if self._prepared.format else image_key(key), row
 
     def questions(self, notes: list[str]) -> Splits:
         prepared = self._prepared

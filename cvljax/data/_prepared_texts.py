@@ -24,7 +24,7 @@ def _words_of(column: str) -> str:
 
 
 def convert(kind: Format, files: list[File], root: Path) -> Content:
-    corpus, kinds = read_given(files, root, kind)[0], library().features
+    (corpus, used), kinds = read_given(files, root, kind), library().features
     text, words, numbers = kinds.Text, kinds.Sequence(kinds.Text()), kinds.Sequence(np.int32)
     columns, label = _sentence_columns(kind), list(kind.columns)[-1:]
     features = {name: text() for name in (*columns, *label)} | {
@@ -48,7 +48,7 @@ def convert(kind: Format, files: list[File], root: Path) -> Content:
         return {name: values[name] for name in features}
 
     splits = {name: map(encode, examples) for name, examples in corpus.splits.items()}
-    return Content(features, splits, corpus.notes)
+    return Content(features, splits, corpus.notes, [file.name for file in used])
 
 
 def _words(row: Row, feature: Feature) -> Sentence:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cvljax._errors import InputError
 
 ANSWER_TYPES = ("yes/no", "number", "other")
-IMAGE_SUFFIX = re.compile(r"\.(jpe?g|png|bmp|webp|tiff?)$")
+IMAGE_SUFFIX = re.compile(r"\.(jpe?g|png|bmp|webp|gif|tiff?)$")
 
 
 class Question(NamedTuple):

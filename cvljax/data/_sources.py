@@ -23,9 +23,11 @@ from cvljax.data._tfds import find_prepared
 def read_corpus(root: Path, kind: Format, trained_on: Mapping[str, str] | None = None) -> Corpus:
     with find_files(root) as files:
         if prepared := find_prepared(files):
-            return identify(_prepared_texts.read(prepared, kind), root, trained_on)
+            return identify(
+                _prepared_texts.read(prepared, kind), root, trained_on, prepared.sources
+            )
         corpus, used = read_given(files, root, kind)
-        return identify(corpus, root, trained_on, used)
+        return identify(corpus, root, trained_on, [file.name for file in used])
 
 
 def read_edits(root: Path) -> list[Example]:

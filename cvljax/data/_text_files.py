@@ -10,7 +10,7 @@ from cvljax._errors import InputError
 from cvljax.data import _wordnet
 from cvljax.data._conllu import is_conllu, read_blocks
 from cvljax.data._corpus import Corpus
-from cvljax.data._files import File, only
+from cvljax.data._files import File, only, split_of
 from cvljax.data._sentence import Example, tokenize
 from cvljax.data._sst import is_sst, read_sst
 from cvljax.data._table import Columns, names_columns, read_records
@@ -116,9 +116,9 @@ def read_given(files: Sequence[File], root: Path, kind: Format) -> tuple[Corpus,
 
 
 def identify(
-    corpus: Corpus, root: Path, trained_on: Mapping[str, str] | None, files: Sequence[File] = ()
+    corpus: Corpus, root: Path, trained_on: Mapping[str, str] | None, names: Sequence[str]
 ) -> Corpus:
-    """Add the corpus's `identity`.
+    """Add the corpus's `identity`, from its content and its files' `names`.
 
     Given that of a run's corpus, a lone file whose name gives no split is for testing, unless it
     has the name or the content of the run's own.
@@ -126,12 +126,12 @@ def identify(
     splits = corpus.splits
     lines = (f"{example.text}\t{example.label}\n" for example in splits.get("train", ()))
     digest = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
-    identity = {"name": " ".join(sorted({file.name for file in files})) or digest, "digest": digest}
+    identity = {"name": " ".join(sorted(set(names))), "digest": digest}
     if trained_on is None and "train" not in splits:
         raise InputError(
             f"{root} has {' and '.join(splits) or 'unlabelled'} sentences, but no train file."
         )
     is_new = trained_on is not None and identity.items().isdisjoint(trained_on.items())
-    if is_new and list(splits) == ["train"] and not any(file.split for file in files):
+    if is_new and list(splits) == ["train"] and not any(map(split_of, names)):
         splits = {"test": splits["train"]}
     return Corpus(splits, corpus.notes, identity)

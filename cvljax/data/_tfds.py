@@ -54,6 +54,8 @@ class Content(NamedTuple):
     features: dict[str, Any]
     splits: Mapping[str, Iterable[dict[str, Any]]]
     notes: Sequence[str] = ()
+    sources: Sequence[str] = ()
+    """The names of the files that it is from, if a run must know them."""
 
 
 def _flatten(connector: Any, path: tuple[str, ...] = (), rank: int = 0) -> Iterator[Feature]:
@@ -176,18 +178,22 @@ class Prepared:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         with _reading(folder):
+            path = folder / "metadata.json"
+            metadata = json.loads(path.read_bytes()) if path.exists() else {}
+            self.format = metadata.get("cvljax_format", 0)
+            """Zero for other people's sets."""
             self._check()
-            self._builder = library().builder_from_directory(folder)
+            visibility = library().core.visibility
+            # The index of the community's data sets is on the network too.
+            with visibility.set_availables_tmp([visibility.DatasetType.TFDS_PUBLIC]):
+                self._builder = library().builder_from_directory(folder)
             self.features = list(_flatten(self._builder.info.features))
+            self.sources = list(metadata["sources"]) if self.format else ["train"]
 
     def _check(self) -> None:
-        metadata = self.folder / "metadata.json"
-        written = (
-            json.loads(metadata.read_bytes()).get("cvljax_format", 0) if metadata.exists() else 0
-        )
-        if written > FORMAT:
+        if self.format > FORMAT:
             raise InputError(
-                f"{self.folder} has format {written}, and this cvljax reads up to {FORMAT}. "
+                f"{self.folder} has format {self.format}, and this cvljax reads up to {FORMAT}. "
                 "Upgrade cvljax."
             )
 
@@ -254,7 +260,7 @@ class Prepared:
 
 
 def find_prepared(files: Sequence[File]) -> Prepared | None:
-    """The TFDS data set among these files, if there is one. It wins over any others."""
+    """The TFDS data set among these files, if there is one."""
     described = (f for f in files if f.name == "dataset_info.json")
     marked = {(f.path, f.member) for f in files if f.name == "features.json"}
     folders = []
@@ -267,4 +273,13 @@ def find_prepared(files: Sequence[File]) -> Prepared | None:
     if len(folders) > 1:
         listed = "".join(f"\n  {folder}" for folder in folders[:6])
         raise InputError(f"There are several TFDS data sets. Give one of:{listed}")
-    return Prepared(folders[0]) if folders else None
+    if not folders:
+        return None
+    # TFDS keeps its downloads beside its data sets.
+    for file in files:
+        if file.path.parent != folders[0] and "downloads" not in file.path.parts:
+            raise InputError(
+                f"There is both a TFDS data set, {folders[0]}, and other files, such as {file}. "
+                "Give a folder with only the one or the others."
+            )
+    return Prepared(folders[0])

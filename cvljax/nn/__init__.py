@@ -1,24 +1,23 @@
-"""Flax NNX models."""
+"""Flax NNX layers and models."""
 
-from cvljax.nn._bit_vae import BitVAE
 from cvljax.nn._latent_tree import ArcScorer, LatentTreeEncoder, TreeEncoding
 from cvljax.nn._pythia import Pythia
 from cvljax.nn._resnet import ResNet18
-from cvljax.nn._signal_game import SignalPlayers
+from cvljax.nn._sparse_attention import sparse_attention
+from cvljax.nn._structured_attention import Attended, StructuredAttention
 from cvljax.nn._tree_lstm import TreeLSTM, TreeStates
 from cvljax.nn._updn import UpDn
-from cvljax.nn._vae import SemiSupervisedVAE
 
 __all__ = [
     "ArcScorer",
-    "BitVAE",
+    "Attended",
     "LatentTreeEncoder",
     "Pythia",
     "ResNet18",
-    "SemiSupervisedVAE",
-    "SignalPlayers",
+    "StructuredAttention",
     "TreeEncoding",
     "TreeLSTM",
     "TreeStates",
     "UpDn",
+    "sparse_attention",
 ]

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 from jaxtyping import ArrayLike, Float, Int
 
-from cvljax._arrays import as_lengths, check_count
+from cvljax._arrays import check_count, without_padding
 from cvljax._mixture import Mixture
 from cvljax.latent import map_support
 from cvljax.nn._tree_lstm import TreeLSTM
@@ -162,5 +162,4 @@ def _without_padding(x: ArrayLike, lengths: ArrayLike | None) -> Array:
     x = jnp.asarray(x)
     if x.ndim != 3:
         raise ValueError(f"x must have shape (batch, n, features), not {x.shape}.")
-    real = jnp.arange(x.shape[1]) < as_lengths(lengths, x.shape[:1], x.shape[1])[:, None]
-    return jnp.where(real[..., None], x, 0)
+    return without_padding(x, lengths)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 from PIL import Image
@@ -35,6 +36,15 @@ class Picture(NamedTuple):
 def styled() -> Iterator[None]:
     with matplotlib.rc_context(_STYLE):
         yield
+
+
+@contextlib.contextmanager
+def canvas(axes: Axes | None, size: tuple[float, float]) -> Iterator[tuple[Figure, Axes]]:
+    """The given axes or new ones, with their figure."""
+    with styled():
+        axes = axes or Figure(figsize=size, layout="constrained").add_subplot()
+        figure: Any = axes.get_figure(root=True)
+        yield figure, axes
 
 
 def pen(index: int) -> dict[str, Any]:

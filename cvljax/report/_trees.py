@@ -20,14 +20,41 @@ _UP, _DOWN, _LEFT, _RIGHT = 1, 2, 4, 8
 _BOXES = " │││─┘┐┤─└┌├─┴┬┼"
 
 
+def _printable(words: Sequence[str]) -> list[str]:
+    return ["".join(c if c.isprintable() else "?" for c in word) for word in words]
+
+
+def _likeliest(probs: Any, most: int) -> list[int]:
+    return [i for i in np.argsort(-probs, kind="stable")[:most] if probs[i] >= _NEGLIGIBLE]
+
+
+def plot_trees(words: Sequence[str], mixture: Any, *, most: int = _SHOWN) -> Figure:
+    """A sentence's likeliest dependency trees. The arcs that the first lacks are orange.
+
+    Args:
+        words: The sentence, without padding.
+        mixture: Its `Mixture` over trees. Take one of a batch with `jax.tree.map`.
+        most: How many trees to draw.
+    """
+    probs, heads = np.asarray(mixture.probs, float), np.asarray(mixture.outcomes)
+    if heads.ndim != 2 or not (order := _likeliest(probs, most)):
+        raise ValueError(
+            f"mixture must be one sentence's, with a tree; its outcomes have shape {heads.shape}."
+        )
+    if (count := (heads[order[0]] >= 0).sum()) != len(words):
+        raise ValueError(f"words has {len(words)} entries, but the trees have {count}.")
+    trees = [(f"{probs[i]:.1%}", heads[i, : len(words)].tolist()) for i in order]
+    return draw_trees(_printable(words), trees)
+
+
 def tree_section(
     words: Sequence[str], mixture: tuple[Any, Any, Any], parsed: Heads | None, text: list[str]
 ) -> Section:
     """The likeliest trees of a mixture's `probs`, `outcomes` and `exact`, beside a parser's."""
     probs, outcomes, exact = mixture
-    words = ["".join(c if c.isprintable() else "?" for c in word) for word in words]
+    words = _printable(words)
     heads = [tuple(row[: len(words)]) for row in outcomes.tolist()]
-    order = [i for i in np.argsort(-probs, kind="stable")[:_SHOWN] if probs[i] >= _NEGLIGIBLE]
+    order = _likeliest(probs, _SHOWN)
     trees: list[tuple[str, Heads]] = [(f"{probs[i]:.1%}", heads[i]) for i in order]
     text = list(text)
     if (rest := 1 - probs[order].sum()) >= _NEGLIGIBLE:

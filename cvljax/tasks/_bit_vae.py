@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cvljax import latent
 from cvljax._errors import InputError
-from cvljax.nn import BitVAE
+from cvljax.nn._bit_vae import BitVAE
 from cvljax.structures import BitVector
 from cvljax.tasks._grey_images import flat_images, reconstructions
 from cvljax.tasks._latent import LatentTask, recommending

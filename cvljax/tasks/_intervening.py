@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax
@@ -22,6 +22,13 @@ MIXING = ("counterfactual", "posterior", "mixup")
 class Intervening(Task):
     """List it last among a task's bases, or its defaults of `Task`'s settings would win."""
 
+    method_help: ClassVar[Mapping[str, str]] = {
+        "erm": "Ordinary training.",
+        "counterfactual": "The paper's +C: weigh examples by the smallest mix that hurts them.",
+        "posterior": "The paper's +P: the same, with mixes drawn from the Beta posterior.",
+        "mixup": "Train on mixed inputs with mixed answers.",
+        "discount": "Ours: give no credit for an answer that would survive another image.",
+    }
     _unroll: ClassVar[bool] = False
     """Whether the ascent is written out, not looped."""
     _mixes_padding: ClassVar[bool] = False
@@ -48,6 +55,14 @@ class Intervening(Task):
         super().__post_init__()
         require_positive(self, "prior")
         require_range(self, 0, 1, "eps")
+        if (
+            self.method in (*MIXING, "discount", "randimg")
+            and self.batch_size < 2 * self.accumulate
+        ):
+            raise InputError(
+                f"{self.method} takes partners from the batch, so batch_size / accumulate must be "
+                "at least 2."
+            )
         if not min(self.window, self.clip) > 0:
             raise InputError("window and clip must be positive, or inf for no limit.")
         given = (n for n in ("search_rate", "search_steps") if getattr(self, n) is not None)

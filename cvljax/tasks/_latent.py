@@ -33,6 +33,9 @@ class LatentTask(Task):
     """A task whose method is any estimator of `cvljax.latent`."""
 
     methods: ClassVar[tuple[str, ...]] = recommending("sparsemax")
+    method_help: ClassVar[Mapping[str, str]] = {
+        name: (kind.__doc__ or "").partition("\n")[0] for name, kind in latent.METHODS.items()
+    }
     _remedy: ClassVar[str] = "a lower --learning-rate"
 
     k: int = 10

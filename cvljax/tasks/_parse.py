@@ -73,6 +73,10 @@ class Parse(OnePassTask):
 
     name: ClassVar[str] = "parse"
     methods: ClassVar[tuple[str, ...]] = ("sparsemap", "crf")
+    method_help: ClassVar[Mapping[str, str]] = {
+        "sparsemap": "The SparseMAP loss, which gives a few trees all the probability.",
+        "crf": "The log-likelihood under a distribution over all trees.",
+    }
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {"steps": 30, "eval_every": 15, "hidden": 16, "layers": 1, "buckets": 1},
         "paper": {"steps": 20_000, "eval_every": 1000, "hidden": 250, "learning_rate": 2e-3},

@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from cvljax import latent
 from cvljax._errors import InputError
 from cvljax.data._idx import Images
-from cvljax.nn import SemiSupervisedVAE
+from cvljax.nn._vae import SemiSupervisedVAE
 from cvljax.tasks._grey_images import flat_images, reconstructions
 from cvljax.tasks._latent import LatentTask
 from cvljax.train import Data, Output, Split, Step

@@ -11,7 +11,7 @@ from flax import nnx
 from jax import Array
 
 from cvljax import latent
-from cvljax.nn import SignalPlayers
+from cvljax.nn._signal_game import SignalPlayers
 from cvljax.tasks._latent import LatentTask
 from cvljax.tasks._signal_data import SignalData
 from cvljax.train import Output, Step

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -86,6 +86,13 @@ class Model(nnx.Module):
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TreeTask(OnePassTask):
     methods: ClassVar[tuple[str, ...]] = ("sparsemap", "argmax", "left-to-right", "flat", "parsed")
+    method_help: ClassVar[Mapping[str, str]] = {
+        "sparsemap": "Sum over a few latent trees, learned from the task's loss alone.",
+        "argmax": "Use the scorer's best tree. No gradient reaches the scorer.",
+        "left-to-right": "Make each word's head the next word, which gives an LSTM.",
+        "flat": "Hang every word from the root.",
+        "parsed": "Use the trees of --parses.",
+    }
 
     batch_size: int = 32
     """Examples per update, over all devices."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -38,6 +39,13 @@ class VQALoss(VQANetwork, Intervening):
     """The settings of the methods, the model and the loss."""
 
     methods: ClassVar[tuple[str, ...]] = ("discount", "erm", *MIXING, "randimg", *_WITH_EXPERT)
+    method_help: ClassVar[Mapping[str, str]] = {
+        **Intervening.method_help,
+        "randimg": "Penalise the answer's probability under another image.",
+        "product": "Train in a product of experts with a question-only head.",
+        "lmh": "The same, with a learned power and a penalty on that head's entropy.",
+        "q-adv": "Train against an adversarial question-only head, with a difference of entropies.",
+    }
 
     strength: float | None = None
     """How hard discount (0.75), randimg (1), product (0.5), lmh (0.03) or q-adv (0.1) presses."""

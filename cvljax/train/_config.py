@@ -24,7 +24,7 @@ def _locations(kind: type[Task]) -> set[str]:
     return {name for name, hint in hints.items() if Path in (hint, *typing.get_args(hint))}
 
 
-def _movable(kind: type[Task]) -> set[str]:
+def movable(kind: type[Task]) -> set[str]:
     """The settings that may differ from a stored run's."""
     marked = (field.name for field in dataclasses.fields(kind) if field.metadata.get("movable"))
     return {*_locations(kind), *marked}
@@ -45,7 +45,7 @@ def _settings(task: Task) -> dict[str, Any]:
 
 
 def fixed_settings(task: Task) -> dict[str, Any]:
-    return {k: v for k, v in _settings(task).items() if k not in _movable(type(task))}
+    return {k: v for k, v in _settings(task).items() if k not in movable(type(task))}
 
 
 def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
@@ -60,7 +60,7 @@ def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
             f"{', '.join(sorted(unknown))}."
         )
     paths = _locations(kind)
-    if fixed := set(locations) - _movable(kind):
+    if fixed := set(locations) - movable(kind):
         raise InputError(f"{kind.name} has no setting {', '.join(sorted(fixed))} that is a path.")
     for name, value in {**settings, **locations}.items():
         if isinstance(value, list):

@@ -113,7 +113,7 @@ class Loop:
             return
         if position.step and logging.verbose:
             say(f"Resuming {self._run.path} from step {position.step}.")
-        position.rows = self._record.write(lambda: self._run.keep_rows(position.rows))
+        position.rows = self._record.open_log(position.rows)
         stepper, train = self._stepper, self._data.splits["train"]
         stepper.compile(self._state, self._key, one_of_each_shape(train, stepper.layout))
         self._batches = training_batches(train, stepper.layout, self._seed, stepper.place)
@@ -191,7 +191,7 @@ class Loop:
     def _log(self, split: str, metrics: dict[str, Any]) -> None:
         seconds = round(time.monotonic() - self._started, 2)
         row = {"step": self.position.step, "split": split, "seconds": seconds, **metrics}
-        self._record.write(lambda: self._run.log(row))
+        self._record.log(row)
         self.position.rows += 1
 
     def _log_training(self) -> None:

@@ -21,6 +21,7 @@ from cvljax.train._checkpoints import (
     to_arrays,
 )
 from cvljax.train._steps import TrainState, Weights
+from cvljax.train._tensorboard import Events
 
 T = TypeVar("T")
 
@@ -33,9 +34,12 @@ class Record(contextlib.AbstractContextManager["Record"]):
         self._newest: Checkpoint | None = None
         self._writer = futures.ThreadPoolExecutor(1)
         self._saving: futures.Future[None] | None = None
+        self._events: Events | None = None
 
     def __exit__(self, *exception: object) -> None:
         self._writer.shutdown()
+        if self._events is not None:
+            self._events.close()
 
     def write(self, action: Callable[[], T]) -> T:
         """Act on the folder. A failure to write says where the run stands."""
@@ -52,6 +56,24 @@ class Record(contextlib.AbstractContextManager["Record"]):
                 ) from None
 
         return _hosts.on_first(guarded)
+
+    def open_log(self, rows: int) -> int:
+        """Go on after that many rows. Returns how many there are."""
+
+        def start() -> int:
+            kept = self.run.keep_rows(rows)
+            self._events = Events(self.run.path / "tensorboard", self.run.rows())
+            return kept
+
+        return self.write(start)
+
+    def log(self, row: dict[str, Any]) -> None:
+        def append() -> None:
+            assert self._events is not None
+            self.run.log(row)
+            self._events.add(row)
+
+        self.write(append)
 
     def _last_good(self) -> str:
         futures.wait([self._saving] if self._saving else [])

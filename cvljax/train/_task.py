@@ -149,6 +149,8 @@ class Task(abc.ABC):
     """The name in results and folders; the class's own by default."""
     methods: ClassVar[tuple[str, ...]] = ("default",)
     """The values that `method` may take, the recommended one first."""
+    method_help: ClassVar[Mapping[str, str]] = {}
+    """For `--help`, a line on what each method does."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Settings by preset, and by `"preset/method"`. The fields' defaults are the `cpu` preset."""
     select: ClassVar[str] = "loss"

@@ -28,6 +28,11 @@ class Handler(http.server.BaseHTTPRequestHandler):
         tag = f'"{hashlib.sha256(content).hexdigest()}"'
         resumes = server.ranges and self.headers["Range"] and self.headers["If-Range"] == tag
         start = int(re.search(r"\d+", self.headers["Range"])[0]) if resumes else 0
+        if start == len(content):
+            self.send_response(416)
+            self.send_header("Content-Range", f"bytes */{start}")
+            self.end_headers()
+            return
         self.send_response(206 if resumes else 200)
         self.send_header("ETag", tag)
         self.send_header("Content-Type", server.type)
@@ -105,6 +110,19 @@ def test_a_later_call_resumes_unless_the_file_has_changed(server, tmp_path, late
     download("ours", tmp_path)
     assert (tmp_path / "a.bin").read_bytes() == later
     assert server.requests[-1][1] == "bytes=1000-"
+
+
+def test_a_whole_download_survives_a_failure_to_unpack(server, tmp_path, monkeypatch):
+    def full_disk(*arguments):
+        raise OSError(28, "No space left on device")
+
+    server.publish("a.zip", zipped("x"))
+    with monkeypatch.context() as patch:
+        patch.setattr("cvljax.data._download.unpack", full_disk)
+        with pytest.raises(OSError, match="No space"):
+            download("ours", tmp_path)
+    assert visible(download("ours", tmp_path)) == ["a/x"]
+    assert len(server.requests) == 2
 
 
 def test_a_wrong_checksum_and_a_web_page_are_refused(server, tmp_path):

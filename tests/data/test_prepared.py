@@ -145,6 +145,19 @@ def test_a_set_larger_than_tfdss_buffer_and_than_one_shard(tmp_path, monkeypatch
     assert SAMPLES["texts"].read(folder) == SAMPLES["texts"].read(raw)
 
 
+def test_a_set_that_was_prepared_again_is_not_taken_for_test_data(prepared, tmp_path):
+    info = load(tasks.Sentiment(), prepared).info
+    with (tmp_path / "raw" / "reviews.csv").open("a") as file:
+        file.write("a good cow,good\n")
+    again = prepare("texts", tmp_path / "raw", tmp_path / "again")
+    assert len(load(tasks.Sentiment(), again, info).splits["test"]) < 10
+
+
+def test_a_set_beside_other_files_is_ambiguous(prepared, tmp_path):
+    with pytest.raises(InputError, match=r"both a TFDS data set.*reviews.csv"):
+        load(tasks.Sentiment(), tmp_path)
+
+
 def test_a_newer_format_is_refused(prepared):
     (prepared / "metadata.json").write_text(json.dumps({"cvljax_format": 2}))
     with pytest.raises(InputError, match=r"format 2.*Upgrade cvljax"):

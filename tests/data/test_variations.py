@@ -34,7 +34,7 @@ CHANGES = {
     "semicolons": ((".csv",), lambda x: x.replace(b",", b";")),
     "tabs": ((".csv",), lambda x: x.replace(b",", b"\t")),
     "capital header": ((".csv",), header(bytes.upper)),
-    "title": (TABLES, lambda x: b"Exported on 3 May\n\n" + x),
+    "title": (TABLES, lambda x: b"Exported on 3 May\nby hand\n\n" + x),
 }
 
 
@@ -81,6 +81,11 @@ def test_the_folder_as_an_archive(clean, tmp_path, kind):
     assert sample.read(folder) == expected
 
 
+def test_no_image_is_passed_over(tmp_path):
+    sample = SAMPLES["class_folders"]
+    assert sum(sample.read(sample.make(tmp_path))[2].values()) == len(files(tmp_path))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -112,6 +117,9 @@ def test_images_in_other_modes(tmp_path):
     for mode, name in {"CMYK": "a.jpg", "RGBA": "a.png"}.items():
         np.testing.assert_allclose(opened(colour.convert(mode), tmp_path / name), colour, atol=2)
     np.testing.assert_equal(opened(colour.quantize(), tmp_path / "a.gif"), np.asarray(colour))
+    for dtype in (np.int32, np.float32):
+        with pytest.raises(InputError, match="8 or 16 bits"):
+            opened(Image.fromarray(grey.astype(dtype)), tmp_path / "a.tif")
     clear = Image.new("RGBA", (2, 2), (0, 0, 0, 0))
     assert (opened(clear, tmp_path / "clear.png") == 255).all()
 

@@ -11,10 +11,11 @@ from safetensors.numpy import load_file, save_file
 from scipy import stats
 from scipy.special import expit
 
-from cvljax.nn import ResNet18, SemiSupervisedVAE, UpDn
+from cvljax.nn import ResNet18, UpDn
 from cvljax.nn._layers import GRU
 from cvljax.nn._pixels import pixel_loss
 from cvljax.nn._resnet import _download
+from cvljax.nn._vae import SemiSupervisedVAE
 from cvljax.train import InputError
 from tests.helpers import close, normal
 

@@ -10,6 +10,7 @@ import pytest
 from cvljax import Status, expectation, sparsemap, sparsemap_loss
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.structures import DependencyTree, Matching
+from cvljax.testing import assert_valid_mixture
 from tests.cases import CASES, cases, rounding, wide
 from tests.helpers import SHARED, SPLIT, close, finite_difference, normal, on_four_devices
 
@@ -26,10 +27,10 @@ def check_every_example(case, solver):
     scores, lengths = case.examples()
     mixture = jax.jit(lambda s, n: solve(case, s, n, solver))(scores, lengths)
     mixture, means = jax.device_get((mixture, case.flatten(mixture.marginals)))
+    assert_valid_mixture(mixture, exact=False)
     for i, (row, length) in enumerate(zip(scores, lengths, strict=True)):
         allowed, parts, totals = case.scored(row, length)
         probs, outcomes = np.float64(mixture.probs[i]), mixture.outcomes[i]
-        assert (outcomes[probs == 0] == -1).all()
         assert mixture.exact[i] == (mixture.status[i] == Status.EXACT)
         if not len(allowed):
             assert mixture.status[i] == Status.INFEASIBLE
@@ -37,8 +38,6 @@ def check_every_example(case, solver):
             assert not means[i].any()
             continue
         places = [allowed.tolist().index(z) for z in outcomes[probs > 0].tolist()]
-        assert probs.min() >= 0
-        close(probs.sum(), 1)
         close(probs[probs > 0] @ parts[places], means[i], atol=2e-6)
         slopes = totals - totals.max() - parts @ (means[i] * case.penalised)
         gap = slopes.max() - probs[probs > 0] @ slopes[places]

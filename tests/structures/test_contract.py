@@ -7,6 +7,7 @@ import pytest
 from scipy.special import logsumexp, softmax
 
 import cvljax
+from cvljax.testing import assert_valid_structure
 from tests.cases import cases, rounding
 from tests.helpers import close, normal, on_four_devices
 
@@ -125,3 +126,9 @@ def test_types_batch_axes_devices_and_bad_rows(case, dtype, float64):
         expected = parts[totals.argmax()], softmax(totals) @ parts, [logsumexp(totals)]
         tolerance = 1e-12 if dtype == "float64" else 1e-2
         close(values, np.concatenate([*expected, np.sort(totals)[:-3:-1]]), tolerance, tolerance)
+
+
+@cases(quick=["own"])
+def test_the_public_suite(case):
+    parts = np.float32(case.listed(case.size)[1])
+    assert_valid_structure(case.structure, case.unflatten(parts[0]), outcomes=case.unflatten(parts))

@@ -15,7 +15,7 @@ from scipy.special import entr, log_softmax, logsumexp, softmax
 import cvljax
 from cvljax import latent, train
 from cvljax.cli import _applicable, main
-from cvljax.nn import BitVAE
+from cvljax.nn._bit_vae import BitVAE
 from cvljax.tasks import BitVectorVAE, SemisupVAE, SignalGame
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh

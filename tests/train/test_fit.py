@@ -10,8 +10,10 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from tensorboardX.proto.event_pb2 import Event
 
 from cvljax import train
+from cvljax.data._tfrecord import TFRecords
 from cvljax.train import Data, InputError, Output, Task
 from cvljax.train._batches import Layout, training_batches
 from tests.helpers import close
@@ -35,6 +37,7 @@ def test_the_run_folder(unbroken):
         "checkpoints",
         "report.html",
         "result.json",
+        "tensorboard",
     }
     assert {path.name for path in run.iterdir()} == names
     assert result == json.loads((run / "result.json").read_text())
@@ -69,6 +72,17 @@ def test_a_killed_run_ends_exactly_as_an_unbroken_one(unbroken, tmp_path):
         file.write('{"step": 1')
     assert fit(Toy(), run) == unbroken[1]
     assert log(run) == log(unbroken[0])
+
+
+def test_tensorboard_has_each_row_once_after_a_resume(tmp_path):
+    fit(Toy(steps=5), tmp_path)
+    fit(Toy(), tmp_path)
+    (path,) = (tmp_path / "tensorboard").iterdir()
+    records = TFRecords([path])
+    events = [Event.FromString(records[index]) for index in range(1, len(records))]
+    for event, row in zip(events, log(tmp_path), strict=True):
+        values = {value.tag: value.simple_value for value in event.summary.value}
+        close([event.step, values[f"{row['split']}/loss"]], [row["step"], row["loss"]])
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
