@@ -3,19 +3,25 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: demo test test-slow test-all lint clean
+.PHONY: demo test test-slow test-all docs notebooks lint clean
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m experiments.demo
 
 test: $(VENV)/.installed-dev
-	$(BIN)/python -m pytest -n 2 -m 'not wide and not slow'
+	$(BIN)/python -m pytest -n 2 -m 'not wide and not slow and not installed'
 
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2 -m slow
 
 test-all: $(VENV)/.installed-dev
 	$(BIN)/python -m pytest -n 2
+
+docs: $(VENV)/.installed-dev
+	$(BIN)/zensical build --strict --clean
+
+notebooks: $(VENV)/.installed-dev
+	$(BIN)/python -m pytest -n 2 -m installed
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -1,6 +1,9 @@
 """Set-up that the tests and the doctests share."""
 
+import functools
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -38,6 +41,17 @@ def shared():
         return root / name
 
     return find
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """A folder in which the built wheel has been installed, without its dependencies."""
+    wheels, site = tmp_path_factory.mktemp("wheels"), tmp_path_factory.mktemp("site")
+    run = functools.partial(subprocess.run, cwd=Path(__file__).parent, check=True)
+    run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", wheels])
+    install = ["install", "--no-deps", "--no-index", "--no-compile", "--target", site]
+    run([sys.executable, "-m", "pip", *install, *wheels.glob("*.whl")])
+    return site
 
 
 @pytest.fixture

@@ -11,6 +11,8 @@ import platformdirs
 
 from cvljax._errors import InputError
 
+Location = str | os.PathLike[str]
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("CVLJAX_CACHE") or platformdirs.user_cache_dir("cvljax"))

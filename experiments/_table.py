@@ -11,11 +11,10 @@ from typing import Any, NamedTuple
 from cvljax import report, train
 from cvljax._run_folder import RunFolder
 from cvljax.report._summary import seconds_per_step
+from cvljax.train._config import movable
 from experiments._pool import each_result
 from experiments._results import RESULTS, machine
 from experiments._timing import time_step
-
-_PATHS = ("weights", "glove", "parses", "descriptions", "edits")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -104,7 +103,7 @@ def _run_row(plan: Row, folder: Path, options: Options) -> dict[str, Any]:
     return {
         "chosen": best,
         "machine": machine(),
-        "settings": {name: value for name, value in settings.items() if name not in _PATHS},
+        "settings": {k: v for k, v in settings.items() if k not in movable(type(task))},
         f"tuning, by val {task.select}": {name: tuning.get(name) for name in named},
         "seconds_per_step": statistics.fmean(seconds_per_step(log) or 0 for log in logs),
         "training_calls": _training_calls(logs),

@@ -52,7 +52,7 @@ def outcome(folder: Path) -> Any:
 def phase(folder: Path, rows_before: int) -> str:
     run = RunFolder(folder)
     if list(run.checkpoints.glob(".*.partial")):
-        return "writing or removing a checkpoint"
+        return "with a checkpoint half written or half removed"
     if run.has("result") or (run.checkpoints / "150").exists():
         return "scoring and reporting"
     return "starting" if lines(folder) == rows_before else "training"

@@ -3,8 +3,6 @@ import json
 import re
 import statistics
 import subprocess
-import sys
-import zipfile
 from pathlib import Path
 
 import pytest
@@ -99,25 +97,10 @@ def test_help_explains_each_task_method_and_flag(capsys, name, kind):
     assert "--learning-rate" in printed
 
 
-def test_the_built_wheel_runs_elsewhere_on_virtual_devices(tmp_path):
-    build = [sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", str(tmp_path)]
-    subprocess.run(build, cwd=ROOT, check=True, capture_output=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path)
-    assert (tmp_path / "cvljax" / "py.typed").exists()
-    assert "cvljax.cli:main" in next(tmp_path.glob("*.dist-info/entry_points.txt")).read_text()
+def test_the_built_wheel_runs_elsewhere_on_virtual_devices(installed, tmp_path, monkeypatch):
+    assert (installed / "cvljax" / "py.typed").exists()
     (tmp_path / "mine.py").write_text((ROOT / "tests" / "toy.py").read_text())
-    # `-m` puts the working folder first, so this is the wheel's copy.
-    command = [
-        sys.executable,
-        "-m",
-        "cvljax",
-        "train",
-        "mine:Toy",
-        "--devices",
-        "2",
-        "--out",
-        "run",
-    ]
+    monkeypatch.setenv("PYTHONPATH", str(installed))
+    command = [installed / "bin" / "cvljax", "train", "mine:Toy", "--devices=2", "--out=run"]
     subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
     assert "<table>" in (tmp_path / "run" / "report.html").read_text("utf-8")

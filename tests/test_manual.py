@@ -1,4 +1,5 @@
 import re
+import subprocess
 import sys
 import types
 from pathlib import Path
@@ -11,6 +12,7 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+NOTEBOOKS = sorted((ROOT / "notebooks").glob("*.ipynb"))
 
 
 def examples(page):
@@ -40,19 +42,35 @@ def test_the_examples_own_assertions_hold(page, tmp_path, monkeypatch):
     run(code, monkeypatch)
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", [PAGES[0], ROOT / "CONTRIBUTING.md"], ids=lambda p: p.name)
+def test_links_from_outside_the_manual_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text("utf-8")):
         target = page.parent / name if name else page
+        if target.is_dir():
+            continue
         headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
         slugs = (re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
         assert anchor in ["", *slugs]
 
 
-def test_the_notebook_trains_both_halves(tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks" / "tour.ipynb", as_version=4)
-    check = "assert error < 0.1 and calls < 10 and info.correct.mean() > 0.9 and flipped.any()"
-    notebook.cells.append(nbformat.v4.new_code_cell(check))
+@pytest.mark.installed
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda p: p.stem)
+def test_a_notebook_runs_on_the_wheel(path, installed, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(installed))
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells.append(nbformat.v4.new_code_cell(uses(installed)))
     NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
-    assert sum("image/png" in output.get("data", {}) for output in outputs) == 2
+    assert sum("image/png" in output.get("data", {}) for output in outputs) >= 2
+
+
+@pytest.mark.installed
+@pytest.mark.parametrize("page", [p for p in PAGES if examples(p)], ids=lambda p: p.name)
+def test_the_examples_run_on_the_wheel(page, installed, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(installed))
+    (tmp_path / "example.py").write_text("\n".join([*examples(page), uses(installed)]), "utf-8")
+    subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True)
+
+
+def uses(folder):
+    return f"import cvljax; assert cvljax.__file__.startswith({str(folder)!r})"

@@ -2,14 +2,13 @@
 
 import hashlib
 import http.client
-import os
 import re
 import urllib.error
 import urllib.request
 from pathlib import Path
 
 from cvljax._errors import InputError
-from cvljax._storage import locked, staged, sync, write_text
+from cvljax._storage import Location, locked, staged, sync, write_text
 from cvljax._terminal import progress_bar
 from cvljax.data._archives import is_tar, unpack
 from cvljax.data._catalogue import CATALOGUE, Source
@@ -21,9 +20,7 @@ class _Failed(Exception):
     """One file could not be had; the others still may."""
 
 
-def download(
-    name: str, out: str | os.PathLike[str] | None = None, *, mirror: str | None = None
-) -> Path:
+def download(name: str, out: Location | None = None, *, mirror: str | None = None) -> Path:
     """Fetch a public data set, check it and unpack it. Repeating the call resumes it.
 
     Args:

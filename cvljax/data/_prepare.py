@@ -2,13 +2,12 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from cvljax._errors import InputError
-from cvljax._storage import locked, staged
+from cvljax._storage import Location, locked, staged
 from cvljax._terminal import progress_bar, say
 from cvljax.data import (
     _prepared_arrays,
@@ -21,8 +20,6 @@ from cvljax.data._catalogue import CATALOGUE, KINDS
 from cvljax.data._files import File, find_files
 from cvljax.data._text_files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
 from cvljax.data._tfds import FORMAT, Content, find_prepared, library
-
-Location = str | os.PathLike[str]
 
 _VERSION = f"{FORMAT}.0.0"
 _SHARD = 10_000

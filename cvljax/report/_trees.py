@@ -125,10 +125,10 @@ def draw_trees(words: Sequence[str], trees: Sequence[tuple[str, Heads]]) -> Figu
             levels = _levels(heads)
             tallest = 0.11 * max(levels.values(), default=0) + 0.15
             y -= tallest + 0.35
-            axes.text(0.05, y - 0.05, title, va="top", weight="bold")
+            axes.text(0.05, y - 0.15, title, weight="bold")
             for word, head in enumerate(heads):
                 colour = "#4a5565" if head == trees[0][1][word] else pen(1)["color"]
-                axes.text(x[word], y - 0.05, words[word], ha="center", va="top")
+                axes.text(x[word], y - 0.15, words[word], ha="center")
                 axes.plot(x[word], y + 0.02, marker="v", markersize=4, color=colour)
                 if head == word:
                     axes.plot([x[word]] * 2, [y, y + tallest], color=colour, linewidth=0.9)

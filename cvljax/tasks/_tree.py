@@ -102,8 +102,6 @@ class TreeTask(OnePassTask):
     """How arcs are scored."""
     reach: int = 4
     """An arc's length adds a learned score, up to this many words; 0 for none."""
-    score_scale: float = 1.0
-    """The arc scores are multiplied by this, also in training. A larger one gives fewer trees."""
     frozen_scorer: bool = False
     """sparsemap: keep the arc scorer as it was drawn, to see whether learning the trees helps."""
     solver_steps: int = 10
@@ -111,7 +109,7 @@ class TreeTask(OnePassTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_positive(self, "solver_steps", "score_scale")
+        require_positive(self, "solver_steps")
         require_range(self, 0, math.inf, "reach")
 
     def check(self, path: Path | None) -> None:
@@ -143,7 +141,7 @@ class TreeTask(OnePassTask):
     def _choose_trees(self, encoder: Encoder, states: Array, batch: Any) -> Mixture:
         lengths, word, trees = batch["lengths"], jnp.arange(states.shape[1]), encoder.trees
         if self.method in ("sparsemap", "argmax"):
-            scores = trees.scorer(states) * (self.score_scale / encoder.temperature[...])
+            scores = trees.scorer(states) / encoder.temperature[...]
             if self.method == "sparsemap":
                 scores = lax.stop_gradient(scores) if self.frozen_scorer else scores
                 return sparsemap(scores, trees.structure, lengths=lengths, solver=trees.solver)

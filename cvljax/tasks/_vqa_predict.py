@@ -10,14 +10,15 @@ from flax import nnx
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax._terminal import progress_bar, say
+from cvljax._terminal import say
 from cvljax.data._files import File, find_files, only
 from cvljax.data._npy import read_array
 from cvljax.data._question import IMAGE_SUFFIX, Question, image_key
 from cvljax.data._regions import Regions
 from cvljax.data._vocabulary import UNKNOWN, encode_words, tokenize
 from cvljax.data._vqa_json import read_unanswered
-from cvljax.tasks._vqa_data import VQAData, one_blank_region, require_same_regions
+from cvljax.tasks._apply import apply
+from cvljax.tasks._vqa_data import Examples, VQAData, one_blank_region, require_same_regions
 from cvljax.tasks._vqa_model import Answered, Model
 from cvljax.train import Trained
 from cvljax.train._task import Rows
@@ -62,18 +63,15 @@ def predict(task: VQAData, trained: Trained, query: Query) -> Rows:
     regions = _stored(task, trained, questions)
     images = np.array([regions.index[question.image] for question in questions])
     tokens = _tokens(task, trained.info, [question.text for question in questions])
-    size, slots, best = min(task.batch_size, len(images)), regions.most, []
-    with progress_bar("Answering", len(images)) as show:
-        for start in range(0, len(images), size):
-            rows = np.minimum(start + np.arange(size), len(images) - 1)
-            features, mask = regions.gather(images[rows], slots)
-            batch = {"tokens": tokens[rows], "regions": features, "region_mask": mask}
-            best += np.argmax(answer(trained.model, batch).logits, axis=-1).tolist()
-            show(int(rows[-1]) + 1, "")
+    asked = Examples(questions, {"tokens": tokens}, images, regions, regions.most)
     return [
         {"question_id": question.identity, "answer": trained.info["answers"][index]}
-        for question, index in zip(questions, best, strict=False)
+        for question, index in zip(questions, apply(_best, task, trained.model, asked), strict=True)
     ]
+
+
+def _best(task: VQAData, model: Model, batch: Any) -> jax.Array:
+    return model(model.encode(batch)).logits.argmax(-1)
 
 
 @nnx.jit

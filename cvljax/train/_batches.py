@@ -16,9 +16,8 @@ from numpy.typing import NDArray
 
 from cvljax._arrays import batch_size
 from cvljax._errors import InputError
+from cvljax._storage import Location
 from cvljax.train._task import Data, Split, Task
-
-Location = str | os.PathLike[str]
 
 _MAX_STEPS = 2**31
 _LARGE, _MAX_THREADS, _AHEAD = 2**24, 8, 4

@@ -7,10 +7,11 @@ from typing import Any
 
 from cvljax._errors import InputError
 from cvljax._run_folder import FORMAT, RunFolder, write_json
+from cvljax._storage import Location
 from cvljax._terminal import say
 from cvljax.report import summarize, write_report
 from cvljax.train import _hosts
-from cvljax.train._batches import Location, load
+from cvljax.train._batches import load
 from cvljax.train._fit import check_run, fit_loaded
 from cvljax.train._loop import Logging
 from cvljax.train._steps import Stepper, make_mesh

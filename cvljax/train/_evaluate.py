@@ -8,10 +8,11 @@ from jax.sharding import Mesh
 
 from cvljax._errors import InputError
 from cvljax._run_folder import FORMAT, RunFolder
+from cvljax._storage import Location
 from cvljax._terminal import say
 from cvljax.report import Section
 from cvljax.report._page import write_page
-from cvljax.train._batches import Location, load
+from cvljax.train._batches import load
 from cvljax.train._checkpoints import Checkpoints, Damaged, Position, from_arrays, require_fitting
 from cvljax.train._config import stored_task
 from cvljax.train._hosts import own_copy

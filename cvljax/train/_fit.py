@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from cvljax._run_folder import RunFolder
+from cvljax._storage import Location
 from cvljax._terminal import say
 from cvljax.report import write_report
 from cvljax.train import _hosts
-from cvljax.train._batches import Loaded, Location, load
+from cvljax.train._batches import Loaded, load
 from cvljax.train._config import check_settings, fixed_settings, open_run
 from cvljax.train._loop import Logging, Loop
 from cvljax.train._record import Record

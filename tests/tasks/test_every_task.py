@@ -1,6 +1,7 @@
 """What holds for each task and method."""
 
 import dataclasses
+import json
 
 import jax
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 from cvljax import train
 from cvljax.tasks import TASKS, SemisupVAE
 from cvljax.train._batches import load, make_batch
-from cvljax.train._steps import Stepper, make_mesh
+from cvljax.train._steps import Stepper, leaf_name, make_mesh
 from tests.helpers import close
+from tests.runs import ROOT
 from tests.samples import SAMPLES
 
 pytestmark = pytest.mark.slow
@@ -65,6 +67,19 @@ def test_one_device_and_four_take_the_same_first_step(name, settings, tmp_path):
     one, four = (first_step(task, data, devices) for devices in (1, 4))
     assert max(np.abs(g).max() for g in jax.tree.leaves(one[0])) > 1e-3
     close(four, one, atol=1e-4, rtol=1e-3)
+
+
+def array_names(name, root):
+    task, path = prepared(name, root)
+    stepper = Stepper(task, load(task, path).info, make_mesh(1))
+    state = jax.eval_shape(stepper._first_state, jax.random.key(0), {})
+    return sorted(leaf_name(path) for path, _ in jax.tree_util.tree_leaves_with_path(state.weights))
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_the_arrays_keep_the_names_that_checkpoints_of_format_1_have(name, tmp_path):
+    stored = json.loads((ROOT / "tests" / "fixtures" / "format-1-arrays.json").read_text())
+    assert array_names(name, tmp_path / "data") == stored[name].split()
 
 
 @pytest.mark.parametrize("name", TASKS)
