@@ -58,7 +58,8 @@ def _usual_modalities(objective: Objective, inputs: Mapping[str, Any]) -> list[s
     if "image" not in inputs:
         raise ValueError(
             f"{type(objective).__name__} replaces the entry 'image', but encode gives "
-            f"{list(inputs)}. Name the one that the model should rely on, with modalities=."
+            f"{list(inputs)}. Name the one that the model should rely on, with "
+            "make_loss(..., modalities=[name])."
         )
     return ["image"]
 

@@ -144,7 +144,10 @@ class File:
             return content.decode("utf-8-sig")
         except UnicodeDecodeError as error:
             line = content.count(b"\n", 0, error.start) + 1
-            raise InputError(f"{self}, line {line}: not UTF-8 text. Save it as UTF-8.") from None
+            hint = ' In Excel, that is "CSV UTF-8".' * self.name.endswith(".csv")
+            raise InputError(
+                f"{self}, line {line}: not UTF-8 text. Save it as UTF-8.{hint}"
+            ) from None
 
     def placed_lines(self) -> Iterator[tuple[str, str]]:
         """Each line of text that is not blank, after its place for messages."""

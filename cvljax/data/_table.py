@@ -70,6 +70,7 @@ def read_table(file: File, columns: Columns) -> Iterator[Record]:
         raise InputError(
             f"{file}, line {header.line + 1 if header else 1}: the header must name each of "
             f"{', '.join(columns)} once."
+            + (f" It has {', '.join(header.names)}." if header else "")
         )
     for number, row in _rows(file, text, header):
         if any(cell.strip() for cell in row[len(header.names) :]):

@@ -122,7 +122,7 @@ def test_mistakes_are_named():
         cf.make_loss(encode, log_prob, "sgd")
     with pytest.raises(ValueError, match="modalities"):
         run(cf.make_loss(encode, log_prob, modalities=["sound"]))
-    with pytest.raises(ValueError, match="with modalities="):
+    with pytest.raises(ValueError, match="modalities="):
         run(cf.make_loss(lambda *a: dict(enumerate(encode(*a).values())), log_prob, "discount"))
     with pytest.raises(ValueError, match="one value per example"):
         run(cf.make_loss(encode, lambda *args: log_prob(*args).mean()))
