@@ -57,7 +57,8 @@ def uses_everything(scores):
 
 def rounded_products(fn):
     """The matrix products that an accelerator would compute from rounded inputs."""
-    text = str(jax.make_jaxpr(jax.value_and_grad(fn))(np.ones((2, 200), np.float32)))
+    with jax.default_matmul_precision(None):
+        text = str(jax.make_jaxpr(jax.value_and_grad(fn))(np.ones((2, 200), np.float32)))
     return len(re.findall(r"\bdot_general\[", text)) - text.count("precision=(Precision.HIGHEST")
 
 

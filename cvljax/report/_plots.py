@@ -69,5 +69,7 @@ def animate(title: str, frames: NDArray[np.uint8]) -> Picture:
     """A GIF that loops, after a pause on the last frame."""
     first, *rest = map(Image.fromarray, frames)
     times = [*[200] * len(rest), 1500] if rest else 1500
-    first.save(image := io.BytesIO(), "GIF", append_images=rest, duration=times, loop=0)
+    first.save(
+        image := io.BytesIO(), "GIF", save_all=True, append_images=rest, duration=times, loop=0
+    )
     return Picture(title, f"data:image/gif;base64,{base64.b64encode(image.getvalue()).decode()}")

@@ -21,7 +21,7 @@ every_mapping = pytest.mark.parametrize("mapping", MAPPINGS.values(), ids=MAPPIN
 
 
 def by_root_finding(scores, alpha):
-    z = (alpha - 1) * (np.float64(scores) - scores.max())
+    z = (alpha - 1) * (scores.astype(np.float64) - scores.max())
 
     def weights(tau):
         return np.maximum(z - tau, 0) ** (1 / (alpha - 1))

@@ -132,6 +132,7 @@ def test_running_out_is_reported(solver, status):
     assert error <= 2 * mixture.gap + 1e-10
 
 
+@pytest.mark.wide
 def test_float32_gradients_on_a_large_support_and_a_size_beyond_small_kernels():
     scores, weights = normal(0, 66, 66, scale=0.7), normal(1, 66, 66)
     marginals, pull_back, mixture = jax.vjp(
@@ -160,6 +161,7 @@ def test_a_budget_survives_rounding():
     )
 
 
+@pytest.mark.wide
 def test_a_map_function_with_unpenalised_parts_is_a_sequence():
     def viterbi(scores):
         return dict(

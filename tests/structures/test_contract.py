@@ -8,7 +8,7 @@ from scipy.special import logsumexp, softmax
 
 import cvljax
 from cvljax.testing import assert_valid_structure
-from tests.cases import cases, rounding
+from tests.cases import CASES, cases, rounding
 from tests.helpers import close, normal, on_four_devices
 
 
@@ -33,7 +33,7 @@ def test_argmax_is_a_best_outcome(case, style):
             assert not indicators.any()
 
 
-@cases(without=("matching", "wide matching", "own"))
+@cases(without=("matching", "wide matching", "own"), quick=set(CASES) - {"projective single root"})
 def test_gibbs_marginals_and_log_partition(case):
     scores, lengths = case.examples()
     partition = operation(case, "log_partition")

@@ -98,6 +98,7 @@ def test_the_best_matching_is_scipys(shape):
     np.testing.assert_array_equal(found, linear_sum_assignment(scores, maximize=True)[1])
 
 
+@pytest.mark.wide
 def test_a_long_sequence_with_large_scores_and_one_transition_matrix():
     unary, transition = normal(0, 500, 70, scale=30), normal(1, 70, 70, scale=30)
 

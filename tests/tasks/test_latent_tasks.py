@@ -5,6 +5,7 @@ import itertools
 import json
 import re
 
+import chex
 import jax
 import numpy as np
 import pytest
@@ -50,7 +51,7 @@ def test_every_task_takes_every_estimator(kind, method):
         jax.eval_shape(stepper._first_state, KEY, {}),
     )
     new, totals = jax.eval_shape(stepper._next_state, state, KEY, batch)
-    assert new == state
+    chex.assert_trees_all_equal_shapes_and_dtypes(new, state)
     assert "decoder_calls" in totals
     assert ("certified" in totals) == ("sparse" in method)
 
@@ -127,6 +128,7 @@ def test_methods_that_do_not_apply_are_refused_or_left_out(tmp_path, capsys):
     assert "Leaving out gumbel" in capsys.readouterr().err
 
 
+@pytest.mark.wide
 def test_the_players_learn_and_a_collapse_is_reported(tmp_path, capsys):
     task = SignalGame.from_preset("quick", steps=400, learning_rate=0.05, eval_every=100)
     result = train.fit(task, tmp_path, devices=1)

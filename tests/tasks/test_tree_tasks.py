@@ -165,6 +165,7 @@ def test_latent_trees_from_training_to_an_explanation(files, tmp_path, capsys):
         assert message in capsys.readouterr().err
 
 
+@pytest.mark.wide
 def test_the_dictionary_ranks_as_numpy_does(files, tmp_path, capsys):
     rows = (f"{noun},a good {noun} eats\n" for noun in (*NOUNS, "unicorn"))
     (tmp_path / "own.csv").write_text("".join(["word,description\n", *rows]))

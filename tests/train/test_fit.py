@@ -255,6 +255,7 @@ class Recurrent(Toy):
         return Output((model(batch["x"][..., None])[:, -1, 0] - batch["y"]) ** 2)
 
 
+@pytest.mark.wide
 @pytest.mark.four_devices
 def test_a_stock_rnn_trains_alike_on_one_device_and_three(tmp_path):
     one, three = (train.fit(Recurrent(), tmp_path / str(n), devices=n) for n in (1, 3))
