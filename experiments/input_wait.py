@@ -10,6 +10,7 @@ import tyro
 from cvljax.tasks import TASKS
 from cvljax.train import Task
 from cvljax.train._batches import Loaded, load, one_of_each_shape, training_batches
+from cvljax.train._loop import MAX_PENDING
 from cvljax.train._steps import Stepper, make_mesh
 from experiments._results import save
 from experiments._timing import check_targets
@@ -27,20 +28,30 @@ FOLDERS = {
 
 
 def measure(task: Task, data: Loaded, seconds: float) -> dict[str, float]:
-    """Each step is waited for, so no wait for input hides behind a step that is still running."""
+    """As in the trainer, where the host runs some steps ahead, and then with none ahead."""
     stepper, train = Stepper(task, data.info, make_mesh(1)), data.splits["train"]
     state, key = stepper.initial_state(0, data.initial), stepper.key(0, "training")
     stepper.compile(state, key, one_of_each_shape(train, stepper.layout))
     batches = training_batches(train, stepper.layout, 0, stepper.place)
-    for budget in (seconds / 4, seconds):
+
+    def run(budget: float, ahead: int) -> tuple[float, float]:
+        nonlocal state
         start, steps, waited = time.perf_counter(), 0, 0.0
-        while (asked := time.perf_counter()) < start + budget:
+        while time.perf_counter() < start + budget or steps % ahead:
+            asked = time.perf_counter()
             batch = jax.block_until_ready(next(batches))
-            waited += time.perf_counter() - asked
-            state, _ = jax.block_until_ready(stepper.update(state, key, batch))
-            steps += 1
+            # All of the wait counts if the device has run out of work by its end.
+            waited += (time.perf_counter() - asked) * state.step.is_ready()
+            state, _ = stepper.update(state, key, batch)
+            if (steps := steps + 1) % ahead == 0:
+                jax.block_until_ready(state)
+        total = time.perf_counter() - start
+        return 1000 * total / steps, waited / total
+
+    run(seconds / 4, 1)
+    (ms, waiting), (_, in_step) = run(seconds, MAX_PENDING), run(seconds, 1)
     batches.close()
-    return {"ms per step": 1000 * (asked - start) / steps, "waiting": waited / (asked - start)}
+    return {"ms per step": ms, "waiting": waiting, "waiting if each step is awaited": in_step}
 
 
 def main(

@@ -24,7 +24,7 @@ from cvljax.train._record import Record
 from cvljax.train._steps import Stepper, TrainState, Weights
 
 # The devices may run this many steps ahead of the host's checks.
-_MAX_PENDING = 10
+MAX_PENDING = 10
 
 
 class Interrupted(KeyboardInterrupt):
@@ -157,7 +157,7 @@ class Loop:
         periods = (self._logging.log_every, task.eval_every, self._logging.checkpoint_every)
         log, validate, checkpoint = (position.step % (p or task.eval_every) == 0 for p in periods)
         # Several processes must all make their checks at the same steps.
-        due = len(self._pending) >= _MAX_PENDING or (self._signals and jax.process_count() == 1)
+        due = len(self._pending) >= MAX_PENDING or (self._signals and jax.process_count() == 1)
         if log or validate or checkpoint or due:
             self._collect()
             self._agree_on_signals()
