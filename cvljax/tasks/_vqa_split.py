@@ -4,13 +4,13 @@ import collections
 from pathlib import Path
 
 from cvljax._errors import InputError
+from cvljax._storage import Location
 from cvljax.data._changing_priors import change_priors, group_of
 from cvljax.data._files import find_files
 from cvljax.data._sources import read_questions
 from cvljax.data._vqa_json import write_vqa_cp
 from cvljax.report._plots import save
 from cvljax.report._priors import plot_priors
-from cvljax.train._batches import Location
 
 
 def split_by_priors(
