@@ -121,8 +121,8 @@ class RunFolder:
                 raise InputError(f"{self._log}, row {number}: not valid JSON: {error}.") from None
         return rows
 
-    def keep_rows(self, count: int) -> int:
+    def keep_rows(self, count: int) -> list[dict[str, Any]]:
         """Drop the rows logged after the checkpoint, which the resumed run will log again."""
         kept = self.rows(count)
         write_text(self._log, "".join(json.dumps(row) + "\n" for row in kept))
-        return len(kept)
+        return kept

@@ -39,9 +39,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 2 for bad input, 1 if training diverged."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     try:
-        command, subject, *flags = [*arguments, "-", "-"][: max(len(arguments), 2)]
+        command, subject = [*arguments, "-", "-"][:2]
         if command in _PURPOSES and not subject.startswith("-"):
-            (_run_task if command in _TRAINING else _use_run)(command, subject, flags)
+            (_run_task if command in _TRAINING else _use_run)(command, subject, arguments[2:])
         else:
             _run_fixed(command, arguments)
     except (InputError, OSError) as error:

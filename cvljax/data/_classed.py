@@ -1,6 +1,7 @@
 """Images with one class each, in columns, so that a large set takes little memory."""
 
 import dataclasses
+import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -26,7 +27,7 @@ class Classed:
     source: Callable[[int], Source]
     stamps: Sequence[str]
 
-    @property
+    @functools.cached_property
     def order(self) -> NDArray[np.intp]:
         """By split and then class, so that it does not matter how the files were mixed."""
         ranks = np.unique(self.classes, return_inverse=True)[1]

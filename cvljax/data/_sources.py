@@ -3,7 +3,13 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cvljax.data import _prepared_episodes, _prepared_images, _prepared_questions, _prepared_texts
+from cvljax.data import (
+    _prepared_arrays,
+    _prepared_episodes,
+    _prepared_images,
+    _prepared_questions,
+    _prepared_texts,
+)
 from cvljax.data._bottom_up import find_bottom_up, read_bottom_up
 from cvljax.data._class_folders import find_classed
 from cvljax.data._classed import Classed
@@ -13,6 +19,7 @@ from cvljax.data._episodes import Tables, read_episode_files
 from cvljax.data._files import File, find_files
 from cvljax.data._idx import Images, read_mnist
 from cvljax.data._images import Source, match_images
+from cvljax.data._labelled import Labelled
 from cvljax.data._question_splits import Splits, read_listed
 from cvljax.data._regions import Regions
 from cvljax.data._sentence import Example
@@ -58,6 +65,14 @@ def read_classed(
     if prepared := find_prepared(files):
         return _prepared_images.read_classed(prepared, notes, named=named)
     return find_classed(files, root, named=named)
+
+
+def read_labelled_features(files: list[File], root: Path, notes: list[str]) -> dict[str, Labelled]:
+    """Empty if there are none."""
+    if prepared := find_prepared(files):
+        vectors = _prepared_arrays.find_vectors(prepared)
+        return _prepared_arrays.read(prepared, vectors, notes) if vectors else {}
+    return _prepared_arrays.read_feature_files(files, root)
 
 
 def read_questions(files: list[File], root: Path) -> tuple[Splits, list[str]]:

@@ -10,14 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._errors import InputError
-from cvljax.data import _prepared_arrays
 from cvljax.data._classed import SPLITS, Classed
 from cvljax.data._files import File, find_files
 from cvljax.data._games import draw_games, generate_concepts, hold_out
 from cvljax.data._images import Encoder, read_images
 from cvljax.data._labelled import Labelled
-from cvljax.data._sources import read_classed
-from cvljax.data._tfds import find_prepared
+from cvljax.data._sources import read_classed, read_labelled_features
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
 from cvljax.train import Data, Task
 from cvljax.train._task import require_positive, require_range
@@ -103,12 +101,7 @@ class SignalData(Task):
 
     def _read(self, files: list[File], root: Path, notes: list[str]) -> tuple[Sets, str]:
         """The features by split, and their fingerprint. Features win over images beside them."""
-        if (prepared := find_prepared(files)) is None:
-            sets = _prepared_arrays.read_feature_files(files, root)
-        else:
-            vectors = _prepared_arrays.find_vectors(prepared)
-            sets = _prepared_arrays.read(prepared, vectors, notes) if vectors else {}
-        if sets:
+        if sets := read_labelled_features(files, root, notes):
             return sets, _digest(sets)
         if images := read_classed(files, root, notes, named=False):
             return self._encode(images)

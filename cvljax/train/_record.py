@@ -62,8 +62,8 @@ class Record(contextlib.AbstractContextManager["Record"]):
 
         def start() -> int:
             kept = self.run.keep_rows(rows)
-            self._events = Events(self.run.path / "tensorboard", self.run.rows())
-            return kept
+            self._events = Events(self.run.path / "tensorboard", kept)
+            return len(kept)
 
         return self.write(start)
 

@@ -1,7 +1,6 @@
 """The tasks on sentences, on a tiny language whose answers are known."""
 
 import dataclasses
-import itertools
 import json
 import re
 from xml.etree import ElementTree
@@ -23,38 +22,30 @@ from cvljax.tasks._text_input import Sentences
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
+from tests import samples
 from tests.helpers import close, normal
+from tests.samples import NOUNS, TEXTS
 
-NOUNS, VERBS = ("dog", "cat", "bird", "fish", "cow"), ("eats", "runs", "sings", "sleeps")
-SENTENCES = list(itertools.product(("the", "a"), ("good", "bad"), NOUNS, VERBS))
 SMALL = {"hidden": 8, "embedding": 4, "batch_size": 16, "buckets": 1, "learning_rate": 0.05}
 SMALL |= {"steps": 60, "dropout": 0.0, "word_dropout": 0.0}
-ARCS = ((3, "det"), (3, "amod"), (4, "nsubj"), (0, "root"))
 
 
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     root = tmp_path_factory.mktemp("language")
-    word = "{}\t{}\t_\t_\t_\t_\t{}\t{}\t_\t_\n"
-    texts = [" ".join(each) for each in SENTENCES]
-    words = sorted({word for each in SENTENCES for word in each})
-    vectors = zip(words, normal(0, len(words), 4), strict=True)
+    samples.treebank(root)
+    samples.vectors(root)
     contents = {
-        "trees.conllu": [
-            "".join(word.format(i + 1, w, *ARCS[i]) for i, w in enumerate(each))
-            for each in SENTENCES
-        ],
-        "labelled.csv": ["text,label", *(f"{text},{text.split()[1]}" for text in texts)],
+        "labelled.csv": ["text,label", *map(",".join, TEXTS)],
         "pairs.csv": [
             "premise,hypothesis,label",
             "a dog,a cat,-",
-            *(f"{text},a dog,{text.split()[1]}" for text in texts),
+            *(f"{text},a dog,{label}" for text, label in TEXTS),
         ],
-        "defined.csv": ["word,definition", *(f"{text.split()[2]},{text}" for text in texts)],
-        "vectors.txt": [" ".join([word, *map(str, vector)]) for word, vector in vectors],
+        "defined.csv": ["word,definition", *(f"{text.split()[2]},{text}" for text, _ in TEXTS)],
     }
     for name, lines in contents.items():
-        (root / name).write_text("\n".join(lines) + "\n")
+        samples.write(root / name, lines)
     return root
 
 
