@@ -5,7 +5,7 @@ trainer and the tasks are in `cvljax.nn`, `cvljax.train` and `cvljax.tasks`.
 """
 
 from cvljax import counterfactual, latent, solvers, structures
-from cvljax._mixture import Mixture, Status
+from cvljax._core.mixture import Mixture, Status
 from cvljax.latent import entropy, expectation, log_expectation, map_support
 from cvljax.simplex import (
     entmax,

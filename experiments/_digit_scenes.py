@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax.data._digits import generate_digits
-from cvljax.data._question import Question
-from cvljax.data._scenes import draw_answer
-from cvljax.data._vqa_json import write_vqa_cp
+from cvljax.data.images._digits import generate_digits
+from cvljax.data.vqa._question import Question
+from cvljax.data.vqa._scenes import draw_answer
+from cvljax.data.vqa._vqa_json import write_vqa_cp
 
 INKS = ("black", "blue", "brown", "green", "grey", "orange", "pink", "red")
 WORDINGS = ("which digit is written in {}?", "what number is in {} ink?", "read the {} digit")

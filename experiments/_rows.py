@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from cvljax import report, train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from experiments._pool import each_result
 from experiments._results import RESULTS, machine
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import jax
 
 from cvljax import train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.train._batches import load, training_batches
 from cvljax.train._config import stored_task
 from cvljax.train._record import Record

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cvljax import report, train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.report._summary import seconds_per_step
 from cvljax.train._config import movable
 from experiments._pool import each_result

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 import tyro
 
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.report._summary import seconds_per_step
 from cvljax.tasks import EQA, ImageClassification, Sentiment
 from experiments import _plots, _rows

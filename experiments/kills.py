@@ -15,7 +15,7 @@ from typing import Any
 import tyro
 
 from cvljax import cli
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.train._checkpoints import Checkpoints
 from experiments._results import save
 

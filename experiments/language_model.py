@@ -14,10 +14,10 @@ from flax import nnx
 from jax import Array
 
 from cvljax import train
-from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder
-from cvljax.data._conllu import is_conllu, read_blocks
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import RunFolder
 from cvljax.data._files import File, find_files, only
+from cvljax.data.text._conllu import is_conllu, read_blocks
 from cvljax.nn import SparseExperts, SparseMultiHeadAttention
 from experiments import _table
 

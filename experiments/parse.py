@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 
 import cvljax
 from cvljax import train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.report._plots import pen, save, styled
 from cvljax.structures import DependencyTree
 from cvljax.tasks import Parse

@@ -15,9 +15,9 @@ from flax import nnx
 import cvljax
 from cvljax import train
 from cvljax.nn._layers import MLP
-from cvljax.nn._signal_game import SignalPlayers
-from cvljax.nn._vae import SemiSupervisedVAE
 from cvljax.tasks import SemisupVAE, SignalGame
+from cvljax.tasks.latent._semisup_model import SemiSupervisedVAE
+from cvljax.tasks.latent._signal_model import SignalPlayers
 from cvljax.train._batches import Batch
 from cvljax.train._steps import Stepper, make_mesh
 from experiments._results import save

@@ -10,7 +10,7 @@ import tyro
 from flax import nnx
 
 from cvljax import train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.tasks import TASKS
 from cvljax.train._batches import load
 from cvljax.train._config import stored_task

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import tyro
 
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.tasks import VQA
 from experiments import _plots, _rows
 from experiments._digit_scenes import write_digit_scenes

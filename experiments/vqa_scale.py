@@ -14,8 +14,8 @@ import jax
 import numpy as np
 import tyro
 
-from cvljax.data._question import Question
-from cvljax.data._vqa_json import write_vqa_cp
+from cvljax.data.vqa._question import Question
+from cvljax.data.vqa._vqa_json import write_vqa_cp
 from cvljax.tasks import VQA
 from cvljax.train._batches import load, training_batches
 from cvljax.train._steps import Stepper, make_mesh

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import cvljax
-from cvljax import _flags, cli
+from cvljax.cli import _flags, _main
 
 STORED = Path(__file__).with_suffix(".txt")
 
@@ -57,7 +57,7 @@ def current():
     for module in map(importlib.import_module, ["cvljax", *(p for p in packages if "._" not in p)]):
         for name in module.__all__:
             lines += describe(f"{module.__name__}.{name}", getattr(module, name))
-    commands = next(each for each in cli._parser("")._actions if each.dest == "command").choices
+    commands = next(each for each in _main._parser("")._actions if each.dest == "command").choices
     for command, parser in commands.items():
         flags = [flag for action in parser._actions for flag in action.option_strings]
         if options := getattr(_flags, command.title(), None):

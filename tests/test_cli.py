@@ -8,8 +8,7 @@ from pathlib import Path
 import pytest
 from tyro._docstrings import get_field_docstring
 
-from cvljax import _flags
-from cvljax.cli import main
+from cvljax.cli import _flags, main
 from cvljax.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent

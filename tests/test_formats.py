@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from cvljax import report, train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.tasks import VQA
 from cvljax.train._config import stored_task
 from tests.helpers import close

@@ -11,11 +11,11 @@ from jax import lax
 from scipy.special import log_softmax, softmax
 
 from cvljax import Mixture, latent
-from cvljax.nn._bit_vae import BitVAE
-from cvljax.nn._pixels import pixel_loss
-from cvljax.nn._signal_game import SignalPlayers
-from cvljax.tasks._tree_dictionary import _Lookup
-from cvljax.tasks._vqa_model import Model
+from cvljax.tasks.latent._bit_model import BitVAE
+from cvljax.tasks.latent._pixels import pixel_loss
+from cvljax.tasks.latent._signal_model import SignalPlayers
+from cvljax.tasks.text._tree_dictionary import _Lookup
+from cvljax.tasks.vqa._model import Model
 from cvljax.testing import assert_correct_gradients
 from tests.helpers import close, normal
 from tests.rounding import MANTISSA_BITS, rounded

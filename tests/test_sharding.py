@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 import cvljax
 from cvljax import counterfactual as cf
 from cvljax import latent
-from cvljax._sharding import over_shards
+from cvljax._core.sharding import over_shards
 from cvljax.structures import BitVector, Categorical, DependencyTree, Matching, Sequence, from_map
 from tests.helpers import close, normal
 

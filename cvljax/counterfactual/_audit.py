@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 from numpy.typing import NDArray
 
-from cvljax._arrays import batch_size, check_count, check_range, take_rows
+from cvljax._core.arrays import batch_size, check_count, check_range, take_rows
 
 # Fewer examples than this are never flagged, since their standard error is itself unreliable.
 FEWEST = 20

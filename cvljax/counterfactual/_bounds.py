@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from cvljax._arrays import as_float, broadcast, check_positive, check_range, widen
+from cvljax._core.arrays import as_float, broadcast, check_positive, check_range, widen
 
 _FEWEST = 16
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import batch_size, is_float, widen
+from cvljax._core.arrays import batch_size, is_float, widen
 
 
 def as_rows(tree: Any, name: str) -> Array:

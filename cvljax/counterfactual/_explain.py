@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from cvljax._arrays import batch_size, check_count
-from cvljax._serializing import serializable
-from cvljax._sharding import over_slices, replicate, shard_like
-from cvljax._tracing import hoist, vary
+from cvljax._core.arrays import batch_size, check_count
+from cvljax._core.serializing import serializable
+from cvljax._core.sharding import over_slices, replicate, shard_like
+from cvljax._core.tracing import hoist, vary
 from cvljax.counterfactual._distance import as_rows
 from cvljax.counterfactual._intervene import Modalities, check_inputs, mix
 

@@ -10,8 +10,16 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_float, as_mask, batch_size, check_range, expand_like, is_float, widen
-from cvljax._sharding import over_shards, shard_like
+from cvljax._core.arrays import (
+    as_float,
+    as_mask,
+    batch_size,
+    check_range,
+    expand_like,
+    is_float,
+    widen,
+)
+from cvljax._core.sharding import over_shards, shard_like
 
 Modalities = Mapping[str, Any]
 

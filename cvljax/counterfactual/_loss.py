@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from cvljax._arrays import as_mask, batch_size
-from cvljax._serializing import serializable
-from cvljax._sharding import shard_like
+from cvljax._core.arrays import as_mask, batch_size
+from cvljax._core.serializing import serializable
+from cvljax._core.sharding import shard_like
 from cvljax.counterfactual._objectives import OBJECTIVES, Objective
 from cvljax.counterfactual._partners import GlobalBatch
 from cvljax.counterfactual._posterior import BetaPosterior

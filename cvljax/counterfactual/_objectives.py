@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import check_count, check_range
-from cvljax._sharding import shard_like
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.arrays import check_count, check_range
+from cvljax._core.sharding import shard_like
+from cvljax._core.tracing import vary, varying_axes
 from cvljax.counterfactual._intervene import intervene
 from cvljax.counterfactual._posterior import BetaPosterior
 from cvljax.counterfactual._problem import Problem, Terms

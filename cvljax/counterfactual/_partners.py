@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import expand_like, take_rows
-from cvljax._sharding import replicate, shard_like, take
-from cvljax._tracing import borrow_if_absent
+from cvljax._core.arrays import expand_like, take_rows
+from cvljax._core.sharding import replicate, shard_like, take
+from cvljax._core.tracing import borrow_if_absent
 from cvljax.counterfactual._distance import squared_distances
 
 # A partner's chance falls by e with each such share of the mean squared distance.

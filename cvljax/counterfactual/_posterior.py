@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float, as_mask, widen
-from cvljax._serializing import serializable
+from cvljax._core.arrays import as_float, as_mask, widen
+from cvljax._core.serializing import serializable
 
 
 @serializable("cvljax.counterfactual.BetaPosterior")

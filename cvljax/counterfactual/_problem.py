@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from cvljax._arrays import is_float
-from cvljax._serializing import serializable
+from cvljax._core.arrays import is_float
+from cvljax._core.serializing import serializable
 from cvljax.counterfactual._distance import as_rows
 from cvljax.counterfactual._intervene import fill_padding, without_padding
 from cvljax.counterfactual._partners import GlobalBatch

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float, as_mask, broadcast, widen
+from cvljax._core.arrays import as_float, as_mask, broadcast, widen
 
 
 def importance_weight(

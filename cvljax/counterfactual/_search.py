@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
-from cvljax._arrays import check_count, check_range, widen
-from cvljax._serializing import serializable
-from cvljax._tracing import hoist, vary, varying_axes
+from cvljax._core.arrays import check_count, check_range, widen
+from cvljax._core.serializing import serializable
+from cvljax._core.tracing import hoist, vary, varying_axes
 from cvljax.counterfactual._intervene import Modalities, check_inputs, mix
 
 

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import check_count, check_range, widen
+from cvljax._core.arrays import check_count, check_range, widen
 from cvljax.counterfactual._intervene import intervene
 from cvljax.counterfactual._problem import Problem, Scored, Terms
 from cvljax.counterfactual._search import search

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from cvljax._storage import cache_folder, discard, locked, staged
+from cvljax._io.storage import cache_folder, discard, locked, staged
 
 T = TypeVar("T")
 

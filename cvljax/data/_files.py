@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.data import _limits
 from cvljax.data._archives import FORMAT_ERRORS, is_tar, unpack
 from cvljax.data._cache import cached

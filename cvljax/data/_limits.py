@@ -1,6 +1,6 @@
 """The most that the readers take. Each is far above the public data sets; see docs/data.md."""
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 
 TEXT_BYTES = 2**31
 """Of a text file that is read whole."""

@@ -6,20 +6,18 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from cvljax._errors import InputError
-from cvljax._storage import Location, locked, staged
-from cvljax._terminal import progress_bar, say
-from cvljax.data import (
-    _prepared_arrays,
-    _prepared_episodes,
-    _prepared_images,
-    _prepared_questions,
-    _prepared_texts,
-)
-from cvljax.data._catalogue import CATALOGUE, KINDS
+from cvljax._io.errors import InputError
+from cvljax._io.storage import Location, locked, staged
+from cvljax._io.terminal import progress_bar, say
+from cvljax.data._fetch.catalogue import CATALOGUE, KINDS
 from cvljax.data._files import File, find_files
-from cvljax.data._text_files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
-from cvljax.data._tfds import FORMAT, Content, find_prepared, library
+from cvljax.data._tfds.prepared import FORMAT, Content, find_prepared, library
+from cvljax.data.episodes import _prepared as _prepared_episodes
+from cvljax.data.features import _prepared as _prepared_arrays
+from cvljax.data.images import _prepared as _prepared_images
+from cvljax.data.text import _prepared as _prepared_texts
+from cvljax.data.text._files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
+from cvljax.data.vqa import _prepared as _prepared_questions
 
 _VERSION = f"{FORMAT}.0.0"
 _SHARD = 10_000

@@ -3,28 +3,26 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from cvljax.data import (
-    _prepared_arrays,
-    _prepared_episodes,
-    _prepared_images,
-    _prepared_questions,
-    _prepared_texts,
-)
-from cvljax.data._bottom_up import find_bottom_up, read_bottom_up
-from cvljax.data._class_folders import find_classed
-from cvljax.data._classed import Classed
-from cvljax.data._corpus import Corpus
-from cvljax.data._edits import edit_records, pair_up
-from cvljax.data._episodes import Tables, read_episode_files
 from cvljax.data._files import File, find_files
-from cvljax.data._idx import Images, read_mnist
-from cvljax.data._images import Source, match_images
-from cvljax.data._labelled import Labelled
-from cvljax.data._question_splits import Splits, read_listed
-from cvljax.data._regions import Regions
-from cvljax.data._sentence import Example
-from cvljax.data._text_files import Format, identify, read_given
-from cvljax.data._tfds import find_prepared
+from cvljax.data._tfds.prepared import find_prepared
+from cvljax.data.episodes import _prepared as _prepared_episodes
+from cvljax.data.episodes._episodes import Tables, read_episode_files
+from cvljax.data.features import _prepared as _prepared_arrays
+from cvljax.data.features._labelled import Labelled
+from cvljax.data.images import _prepared as _prepared_images
+from cvljax.data.images._class_folders import find_classed
+from cvljax.data.images._classed import Classed
+from cvljax.data.images._idx import Images, read_mnist
+from cvljax.data.images._images import Source, match_images
+from cvljax.data.images._regions import Regions
+from cvljax.data.text import _prepared as _prepared_texts
+from cvljax.data.text._corpus import Corpus
+from cvljax.data.text._edits import edit_records, pair_up
+from cvljax.data.text._files import Format, identify, read_given
+from cvljax.data.text._sentence import Example
+from cvljax.data.vqa import _prepared as _prepared_questions
+from cvljax.data.vqa._bottom_up import find_bottom_up, read_bottom_up
+from cvljax.data.vqa._question_splits import Splits, read_listed
 
 
 def read_corpus(root: Path, kind: Format, trained_on: Mapping[str, str] | None = None) -> Corpus:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.data._files import File, split_lines
 from cvljax.data._limits import FIELD_CHARACTERS, require_within
 

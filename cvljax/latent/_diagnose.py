@@ -13,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvljax._arrays import check_count, widen
+from cvljax._core.arrays import check_count, widen
 from cvljax.latent._estimate import estimate, init_state
-from cvljax.latent._estimator import Estimator
+from cvljax.latent._estimators.estimator import Estimator
+from cvljax.latent._estimators.marginalize import Dense, Marginalizer, SparseMAP, Sparsemax
+from cvljax.latent._estimators.methods import applicable, check_pairing, resolve
 from cvljax.latent._families import MAX_ENUMERATED_BITS
-from cvljax.latent._marginalize import Dense, Marginalizer, SparseMAP, Sparsemax
-from cvljax.latent._methods import applicable, check_pairing, resolve
 from cvljax.latent._problem import make_problem
 from cvljax.structures import BitVector, Categorical
 

@@ -3,8 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from cvljax._arrays import as_float, widen
-from cvljax._mixture import Mixture
+from cvljax._core.arrays import as_float, widen
+from cvljax._core.mixture import Mixture
 
 
 def entropy(distribution: Mixture | Float[ArrayLike, "*batch k"]) -> Float[Array, "*batch"]:

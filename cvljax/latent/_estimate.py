@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from cvljax._arrays import check_count
-from cvljax.latent._estimator import Estimate, Estimator
-from cvljax.latent._methods import check_pairing, resolve
+from cvljax._core.arrays import check_count
+from cvljax.latent._estimators.estimator import Estimate, Estimator
+from cvljax.latent._estimators.methods import check_pairing, resolve
 from cvljax.latent._problem import make_problem
 from cvljax.simplex import entmax_loss, sparsemax_loss
 from cvljax.structures import BitVector, Categorical

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from cvljax._arrays import as_float, check_count
-from cvljax._loops import flat_batch
-from cvljax._mixture import Mixture
-from cvljax._sharding import over_slices
+from cvljax._core.arrays import as_float, check_count
+from cvljax._core.loops import flat_batch
+from cvljax._core.mixture import Mixture
+from cvljax._core.sharding import over_slices
 from cvljax.latent._packed import reduce_support
 from cvljax.latent._reductions import Collect, LogSum, Reduction, Sum
 

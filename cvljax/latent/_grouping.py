@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import is_differentiable
-from cvljax._jaxprs import Steps, cost, primitives
-from cvljax._tracing import Axes, Hoisted, vary, varying_axes
+from cvljax._core.arrays import is_differentiable
+from cvljax._core.jaxprs import Steps, cost, primitives
+from cvljax._core.tracing import Axes, Hoisted, vary, varying_axes
 from cvljax.latent._support import quarter_of
 
 _LOOKUPS = ("dynamic_slice", "gather")

@@ -10,12 +10,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import check_count
-from cvljax._mixture import Mixture
-from cvljax.latent._estimator import Estimator
+from cvljax._core.arrays import check_count
+from cvljax._core.mixture import Mixture
+from cvljax.latent._estimators.estimator import Estimator
+from cvljax.latent._estimators.marginalize import Marginalizer
+from cvljax.latent._estimators.methods import check_pairing, resolve
 from cvljax.latent._expectation import map_support
-from cvljax.latent._marginalize import Marginalizer
-from cvljax.latent._methods import check_pairing, resolve
 from cvljax.latent._problem import Problem, make_problem
 from cvljax.structures import BitVector, Categorical
 

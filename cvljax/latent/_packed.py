@@ -13,9 +13,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import expand_like, is_differentiable, static_size, take_rows, widen
-from cvljax._jaxprs import compiled_once
-from cvljax._tracing import Axes, borrow_if_absent, hoist, ordered, vary, varying_axes
+from cvljax._core.arrays import expand_like, is_differentiable, static_size, take_rows, widen
+from cvljax._core.jaxprs import compiled_once
+from cvljax._core.tracing import Axes, borrow_if_absent, hoist, ordered, vary, varying_axes
 from cvljax.latent._grouping import (
     Grouped,
     Ungrouped,

@@ -9,9 +9,17 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_mask, batch_size, expand_like, is_float, is_key, static_size, widen
-from cvljax._sharding import over_slices, shard_like, take
-from cvljax._tracing import borrow_if_absent
+from cvljax._core.arrays import (
+    as_mask,
+    batch_size,
+    expand_like,
+    is_float,
+    is_key,
+    static_size,
+    widen,
+)
+from cvljax._core.sharding import over_slices, shard_like, take
+from cvljax._core.tracing import borrow_if_absent
 from cvljax.latent._families import Bits, Classes, Family
 from cvljax.latent._support import ASSUMED_BATCH
 from cvljax.structures import BitVector, Categorical

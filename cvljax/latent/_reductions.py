@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import expand_like, is_float, widen, working_type
+from cvljax._core.arrays import expand_like, is_float, widen, working_type
 from cvljax.latent._totals import Total
 
 

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 
-from cvljax._arrays import static_size
-from cvljax._loops import largest_in_batch
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.arrays import static_size
+from cvljax._core.loops import largest_in_batch
+from cvljax._core.tracing import vary, varying_axes
 from cvljax.simplex._entmax import alpha_per_row, entmax_rows, entmax_threshold
 
 # Each length to which the keys may be cut is compiled by itself.

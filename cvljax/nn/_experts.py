@@ -9,8 +9,8 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Bool, Float, Int
 
-from cvljax._arrays import as_float, as_mask, check_count, check_range, widen
-from cvljax._serializing import serializable
+from cvljax._core.arrays import as_float, as_mask, check_count, check_range, widen
+from cvljax._core.serializing import serializable
 from cvljax.latent import expectation
 from cvljax.simplex import entmax, sparsemax
 from cvljax.solvers import k_sparsemax

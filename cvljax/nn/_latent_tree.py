@@ -9,9 +9,9 @@ from flax import nnx
 from jax import Array
 from jaxtyping import ArrayLike, Float, Int
 
-from cvljax._arrays import check_count, without_padding
-from cvljax._mixture import Mixture
-from cvljax._serializing import serializable
+from cvljax._core.arrays import check_count, without_padding
+from cvljax._core.mixture import Mixture
+from cvljax._core.serializing import serializable
 from cvljax.latent import map_support
 from cvljax.nn._tree_lstm import TreeLSTM
 from cvljax.solvers import ActiveSet, FrankWolfe

@@ -9,7 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import Array, lax
 
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.tracing import vary, varying_axes
 
 
 def dropout(x: Array, rate: float, keys: Array | None, stream: int) -> Array:

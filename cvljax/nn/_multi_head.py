@@ -8,7 +8,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Float
 
-from cvljax._arrays import check_range
+from cvljax._core.arrays import check_range
 from cvljax.nn._sparse_attention import sparse_attention
 
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, UInt8
 from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 
 PRETRAINED = "timm/resnet18.a1_in1k"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.typing import DTypeLike
 from jaxtyping import Array, ArrayLike, Float
 
-from cvljax._arrays import check_range, widen
+from cvljax._core.arrays import check_range, widen
 from cvljax.nn._attention_blocks import (
     Attention,
     Keys,

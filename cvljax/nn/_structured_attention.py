@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import without_padding
-from cvljax._serializing import serializable
+from cvljax._core.arrays import without_padding
+from cvljax._core.serializing import serializable
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.solvers._sparsemap import sparse_marginals
 from cvljax.structures import DependencyTree, Structure

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.tracing import vary, varying_axes
 from cvljax.nn._layers import lstm_cell, sigmoid
 
 

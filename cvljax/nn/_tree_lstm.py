@@ -8,10 +8,10 @@ from flax import nnx
 from jax import Array, lax
 from jaxtyping import ArrayLike, Float, Int
 
-from cvljax._arrays import as_lengths, is_float
-from cvljax._loops import flat_batch
-from cvljax._serializing import serializable
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.arrays import as_lengths, is_float
+from cvljax._core.loops import flat_batch
+from cvljax._core.serializing import serializable
+from cvljax._core.tracing import vary, varying_axes
 from cvljax.nn._layers import lstm_cell, sigmoid
 
 _ONES = nnx.initializers.ones

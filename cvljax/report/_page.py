@@ -11,9 +11,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
 
-from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder
-from cvljax._storage import write_text
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import RunFolder
+from cvljax._io.storage import write_text
 from cvljax.report._curves import Log, cost_curves, curves
 from cvljax.report._plots import Picture, animate, embed, save
 from cvljax.report._summary import Table, as_table, caption, seconds_per_step, summarize, tables

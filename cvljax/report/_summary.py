@@ -7,8 +7,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import RunFolder
 
 
 def summarize(runs: Iterable[str | os.PathLike[str]]) -> dict[str, Any]:

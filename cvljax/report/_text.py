@@ -7,7 +7,7 @@ import rich.table
 from rich import box
 from rich.console import Console
 
-from cvljax._terminal import inert
+from cvljax._io.terminal import inert
 from cvljax.report._summary import Table, caption, tables
 
 

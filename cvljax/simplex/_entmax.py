@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float, broadcast, check_range
-from cvljax._tracing import keep_rule, vary, varying_axes
+from cvljax._core.arrays import as_float, broadcast, check_range
+from cvljax._core.tracing import keep_rule, vary, varying_axes
 from cvljax.simplex._entmax_solve import rise_to_root, solve_gentle, solve_steep
 from cvljax.simplex._rows import nan_if_bad, normalise, row_peak, row_sum, spread_sum, to_rows
 from cvljax.simplex._sparsemax import project

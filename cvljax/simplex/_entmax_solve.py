@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import epsilon
+from cvljax._core.arrays import epsilon
 from cvljax.simplex._refine import REFINE_FROM, is_rough, remainder, weights_above
 from cvljax.simplex._rows import by_width, coarsened, row_sum
 from cvljax.simplex._tsallis import exprel

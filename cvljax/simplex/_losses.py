@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float, is_float
-from cvljax._tracing import keep_rule
+from cvljax._core.arrays import as_float, is_float
+from cvljax._core.tracing import keep_rule
 from cvljax.simplex._entmax import alpha_per_row, entmax_rows
 from cvljax.simplex._normmax import norm_entropy, norm_per_row, normmax_rows
 from cvljax.simplex._rows import row_peak, row_sum, to_rows

@@ -6,7 +6,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float
+from cvljax._core.arrays import as_float
 from cvljax.simplex._entmax import alpha_per_row, entmax_rows
 from cvljax.simplex._rows import normalise, row_peak, row_sum, to_rows
 from cvljax.simplex._tsallis import log_on_support

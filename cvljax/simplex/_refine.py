@@ -9,7 +9,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import epsilon
+from cvljax._core.arrays import epsilon
 from cvljax.simplex._rows import row_sum
 
 REFINE_FROM = 65

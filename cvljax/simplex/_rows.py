@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_mask, widen
+from cvljax._core.arrays import as_mask, widen
 
 T = TypeVar("T")
 

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float
-from cvljax._tracing import keep_rule
+from cvljax._core.arrays import as_float
+from cvljax._core.tracing import keep_rule
 from cvljax.simplex._rows import row_sum, spread_sum, to_rows
 from cvljax.simplex._threshold import Solution, solve_polynomial
 

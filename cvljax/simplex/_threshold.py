@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import epsilon
+from cvljax._core.arrays import epsilon
 from cvljax.simplex._rows import by_width, coarsened, nan_if_bad, normalise, row_peak
 
 # Newton's method needs about ten steps; the cap only guards against creeping by rounding.

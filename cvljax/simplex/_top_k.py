@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float
 
-from cvljax._arrays import as_float, check_count, epsilon
-from cvljax._tracing import keep_rule
+from cvljax._core.arrays import as_float, check_count, epsilon
+from cvljax._core.tracing import keep_rule
 from cvljax.simplex._rows import nan_if_bad, row_peak, row_sum, to_rows
 
 # Halving alone would reach float64's precision in 53.

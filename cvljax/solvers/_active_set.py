@@ -11,8 +11,8 @@ from typing import ClassVar, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import epsilon
-from cvljax._loops import at, indices, sums, total
+from cvljax._core.arrays import epsilon
+from cvljax._core.loops import at, indices, sums, total
 from cvljax.solvers._hull import extend, flatness
 from cvljax.solvers._slots import Slots
 from cvljax.solvers._solver import Offer, Solver

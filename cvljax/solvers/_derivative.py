@@ -15,14 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvljax._arrays import epsilon
-from cvljax._batches import each_example
-from cvljax._loops import Loops, at, first_true, indices, sums
-from cvljax._tracing import keep_rule
+from cvljax._core.arrays import epsilon
+from cvljax._core.batches import each_example
+from cvljax._core.loops import Loops, at, first_true, indices, sums
+from cvljax._core.tracing import keep_rule
 from cvljax.solvers import _face
 from cvljax.solvers._hull import factorise
 from cvljax.solvers._slots import allocation, resize, scratch, trial_capacity
-from cvljax.structures._polytope import Polytope
+from cvljax.structures._polytopes.polytope import Polytope
 
 _MAX_PASSES = 12
 

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import epsilon
-from cvljax._loops import (
+from cvljax._core.arrays import epsilon
+from cvljax._core.loops import (
     Loops,
     at,
     first_true,
@@ -25,7 +25,7 @@ from cvljax._loops import (
 )
 from cvljax.solvers._face import Face, compliance, normal_equations, resolution
 from cvljax.solvers._slots import resize
-from cvljax.structures._polytope import Polytope
+from cvljax.structures._polytopes.polytope import Polytope
 
 _MAX_ITERATIONS = 400
 

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import epsilon
-from cvljax._loops import Loops, at, indices, put, sums, total, whole_tiles, window
+from cvljax._core.arrays import epsilon
+from cvljax._core.loops import Loops, at, indices, put, sums, total, whole_tiles, window
 from cvljax.solvers._hull import extend, flatness
 from cvljax.solvers._slots import Slots
 from cvljax.solvers._sweep import invert
-from cvljax.structures._polytope import Constraints, Polytope
+from cvljax.structures._polytopes.polytope import Constraints, Polytope
 
 
 class Face(NamedTuple):

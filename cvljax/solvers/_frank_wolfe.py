@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._loops import at, first_max, first_true, indices
+from cvljax._core.loops import at, first_max, first_true, indices
 from cvljax.solvers._solver import Offer, Solver
 
 _VARIANTS = ("vanilla", "away", "pairwise")

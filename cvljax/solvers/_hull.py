@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import epsilon
-from cvljax._loops import Loops, at, first_true, indices, put, sums, total, window
+from cvljax._core.arrays import epsilon
+from cvljax._core.loops import Loops, at, first_true, indices, put, sums, total, window
 from cvljax.solvers._slots import Slots, clear
 from cvljax.solvers._sweep import invert
-from cvljax.structures._polytope import Polytope
-from cvljax.structures._vertices import Encoding
+from cvljax.structures._polytopes.polytope import Polytope
+from cvljax.structures._polytopes.vertices import Encoding
 
 # Up to this many vertices, the inverse needs no help.
 _FEW = 64

@@ -12,14 +12,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import epsilon
-from cvljax._loops import Loops, at, first_true, indices, put, sums, total
-from cvljax._mixture import Status
+from cvljax._core.arrays import epsilon
+from cvljax._core.loops import Loops, at, first_true, indices, put, sums, total
+from cvljax._core.mixture import Status
 from cvljax.solvers import _spanning
 from cvljax.solvers._hull import Hull, factorise
 from cvljax.solvers._slots import Slots, allocation, clear, resize
 from cvljax.solvers._solver import Offer, Solver
-from cvljax.structures._polytope import Best, Polytope, Problem
+from cvljax.structures._polytopes.polytope import Best, Polytope, Problem
 
 _RUNNING = -1
 # A gap of this many rounding errors counts as exact. The derivative needs it down to one, which

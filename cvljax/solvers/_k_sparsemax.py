@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._arrays import as_float_tree, check_count, widen
-from cvljax._mixture import Mixture, Status, assemble, narrowed, unless_failed
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.arrays import as_float_tree, check_count, widen
+from cvljax._core.mixture import Mixture, Status, assemble, narrowed, unless_failed
+from cvljax._core.tracing import vary, varying_axes
 from cvljax.simplex import sparsemax
 from cvljax.structures import Categorical, Structure
 from cvljax.structures._structure import keeps_stale_top_k, require

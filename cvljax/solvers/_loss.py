@@ -10,17 +10,17 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from cvljax._mixture import Mixture, Status
-from cvljax._sharding import over_shards
-from cvljax._tracing import keep_rule, vary, varying_axes
+from cvljax._core.mixture import Mixture, Status
+from cvljax._core.sharding import over_shards
+from cvljax._core.tracing import keep_rule, vary, varying_axes
 from cvljax.solvers._active_set import ActiveSet
 from cvljax.solvers._frank_wolfe import FrankWolfe
 from cvljax.solvers._solve import outcome_shape, solve
 from cvljax.solvers._solver import Solver
 from cvljax.solvers._sparsemap import check_solver, for_user
 from cvljax.structures import Structure
-from cvljax.structures._indicators import describe
-from cvljax.structures._polytope import Polytope, Problem, Target
+from cvljax.structures._polytopes.indicators import describe
+from cvljax.structures._polytopes.polytope import Polytope, Problem, Target
 
 
 def sparsemap_loss(

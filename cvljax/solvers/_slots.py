@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cvljax._loops import TILE, Loops, put, whole_tiles, window
+from cvljax._core.loops import TILE, Loops, put, whole_tiles, window
 
 T = TypeVar("T")
 

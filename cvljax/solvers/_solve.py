@@ -8,17 +8,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._batches import each_example
-from cvljax._demand import demand
-from cvljax._loops import flat_batch
-from cvljax._mixture import Mixture, Status, assemble, unless_failed
-from cvljax._tracing import vary, varying_axes
+from cvljax._core.batches import each_example
+from cvljax._core.demand import demand
+from cvljax._core.loops import flat_batch
+from cvljax._core.mixture import Mixture, Status, assemble, unless_failed
+from cvljax._core.tracing import vary, varying_axes
 from cvljax.solvers import _dual, _face, _iterate
 from cvljax.solvers._derivative import differentiable, through_face, through_vertices
 from cvljax.solvers._iterate import Plan, Solution
 from cvljax.solvers._slots import scratch, trial_capacity
 from cvljax.solvers._solver import Solver
-from cvljax.structures._polytope import Polytope, Problem
+from cvljax.structures._polytopes.polytope import Polytope, Problem
 
 # Without a mixture to return, the constraints finish a solve sooner than further steps would.
 _STEPS_FOR_MARGINALS = 40

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 
 from jax import Array
 
-from cvljax._arrays import check_count, check_range
+from cvljax._core.arrays import check_count, check_range
 from cvljax.solvers._hull import Hull
 
 

@@ -14,9 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from cvljax._loops import at, first_true, indices
+from cvljax._core.loops import at, first_true, indices
 from cvljax.solvers._hull import Hull
-from cvljax.structures._polytope import HEADROOM, Polytope
+from cvljax.structures._polytopes.polytope import HEADROOM, Polytope
 
 FIRST_TILT = 1 / 128
 _NUDGE = 2e-3

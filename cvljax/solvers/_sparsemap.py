@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._mixture import Mixture, narrowed
-from cvljax._sharding import over_shards
+from cvljax._core.mixture import Mixture, narrowed
+from cvljax._core.sharding import over_shards
 from cvljax.solvers._active_set import ActiveSet
 from cvljax.solvers._frank_wolfe import FrankWolfe
 from cvljax.solvers._solve import solve
 from cvljax.solvers._solver import Solver
 from cvljax.structures import Structure
-from cvljax.structures._indicators import describe
-from cvljax.structures._polytope import Polytope, Problem
+from cvljax.structures._polytopes.indicators import describe
+from cvljax.structures._polytopes.polytope import Polytope, Problem
 
 
 def sparsemap(

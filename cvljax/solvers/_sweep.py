@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from cvljax._loops import Loops, at, first_true, gather, indices, largest_in_batch
+from cvljax._core.loops import Loops, at, first_true, gather, indices, largest_in_batch
 
 # Rows per pass over the matrix.
 _BLOCK = 8

@@ -4,10 +4,10 @@ from cvljax.structures._bits import BitVector
 from cvljax.structures._categorical import Categorical
 from cvljax.structures._from_map import from_map
 from cvljax.structures._from_parts import from_parts
-from cvljax.structures._matching import Matching
+from cvljax.structures._matchings.matching import Matching
 from cvljax.structures._sequence import Sequence
 from cvljax.structures._structure import Structure
-from cvljax.structures._tree import DependencyTree
+from cvljax.structures._trees.tree import DependencyTree
 
 __all__ = [
     "BitVector",

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from cvljax._arrays import as_float, below, check_count, widen
-from cvljax._loops import Loops, flat_batch
-from cvljax._mixture import Mixture
-from cvljax.structures._closed_form import over_bits
-from cvljax.structures._indicators import Padded
+from cvljax._core.arrays import as_float, below, check_count, widen
+from cvljax._core.loops import Loops, flat_batch
+from cvljax._core.mixture import Mixture
 from cvljax.structures._log_space import log_add, log_sum, rescale
-from cvljax.structures._polytope import Described, Problem, Target
+from cvljax.structures._polytopes.closed_form import over_bits
+from cvljax.structures._polytopes.indicators import Padded
+from cvljax.structures._polytopes.polytope import Described, Problem, Target
 from cvljax.structures._structure import Structure, overrides
 from cvljax.structures._vectors import describe_vector, mask_vector, per_row, real_entries
 

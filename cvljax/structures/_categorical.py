@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
-from cvljax._arrays import as_float, check_count, widen
-from cvljax._loops import Loops
-from cvljax._mixture import Mixture
-from cvljax.structures._closed_form import over_classes
-from cvljax.structures._indicators import Padded
+from cvljax._core.arrays import as_float, check_count, widen
+from cvljax._core.loops import Loops
+from cvljax._core.mixture import Mixture
 from cvljax.structures._log_space import finite_or_zero
-from cvljax.structures._polytope import Described, Problem, Target, check_integers
+from cvljax.structures._polytopes.closed_form import over_classes
+from cvljax.structures._polytopes.indicators import Padded
+from cvljax.structures._polytopes.polytope import Described, Problem, Target, check_integers
 from cvljax.structures._structure import Structure, overrides
 from cvljax.structures._vectors import describe_vector, mask_vector, per_row, real_entries
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax.structures._polytope import flatten
+from cvljax.structures._polytopes.polytope import flatten
 
 
 def per_example(lengths: Any, batch: tuple[int, ...]) -> Any:

@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import as_float_tree, check_count, expand_like
-from cvljax._loops import flat_batch
-from cvljax._sharding import over_shards
+from cvljax._core.arrays import as_float_tree, check_count, expand_like
+from cvljax._core.loops import flat_batch
+from cvljax._core.sharding import over_shards
 from cvljax.structures._examples import batch_shape, has_bad_score, layout, penalties, per_example
-from cvljax.structures._indicators import Indicators
-from cvljax.structures._polytope import Described, Polytope, flatten, unflatten
+from cvljax.structures._polytopes.indicators import Indicators
+from cvljax.structures._polytopes.polytope import Described, Polytope, flatten, unflatten
 from cvljax.structures._structure import Structure
 
 

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvljax._arrays import as_float_tree, is_float
-from cvljax._loops import Loops, flat_batch
-from cvljax._mixture import Status
+from cvljax._core.arrays import as_float_tree, is_float
+from cvljax._core.loops import Loops, flat_batch
+from cvljax._core.mixture import Status
 from cvljax.structures._examples import layout, one_example, penalties
 from cvljax.structures._from_map import FromMap, checked_names
-from cvljax.structures._indicators import Indicators
-from cvljax.structures._polytope import (
+from cvljax.structures._polytopes.indicators import Indicators
+from cvljax.structures._polytopes.polytope import (
     Best,
     Polytope,
     Problem,
@@ -25,8 +25,8 @@ from cvljax.structures._polytope import (
     flatten,
     unflatten,
 )
+from cvljax.structures._polytopes.vertices import Listed
 from cvljax.structures._structure import Structure
-from cvljax.structures._vertices import Listed
 
 
 def from_parts(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from cvljax._loops import Loops, at, first_max, indices, put
+from cvljax._core.loops import Loops, at, first_max, indices, put
 
 
 class _Search(NamedTuple):

@@ -2,7 +2,7 @@
 
 from jax import Array
 
-from cvljax._loops import gather, indices
+from cvljax._core.loops import gather, indices
 
 
 def follow(successor: Array) -> tuple[Array, Array]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._arrays import as_float, broadcast
-from cvljax._loops import Loops, at, indices, larger, put, window
+from cvljax._core.arrays import as_float, broadcast
+from cvljax._core.loops import Loops, at, indices, larger, put, window
 from cvljax.structures._log_space import finite_or_zero, log_sum, rescale
 from cvljax.structures._tabular import Gibbs, Tables
 

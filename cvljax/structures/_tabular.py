@@ -15,15 +15,15 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_lengths, below, check_count, expand_like, is_float, widen
-from cvljax._batches import each_example
-from cvljax._loops import Loops, flat_batch, indices
-from cvljax._sharding import over_shards
-from cvljax.structures._codes import Codes
+from cvljax._core.arrays import as_lengths, below, check_count, expand_like, is_float, widen
+from cvljax._core.batches import each_example
+from cvljax._core.loops import Loops, flat_batch, indices
+from cvljax._core.sharding import over_shards
 from cvljax.structures._examples import layout
-from cvljax.structures._indicators import Padded
 from cvljax.structures._partition import k_best_by_partition
-from cvljax.structures._polytope import Constraints, Described
+from cvljax.structures._polytopes.codes import Codes
+from cvljax.structures._polytopes.indicators import Padded
+from cvljax.structures._polytopes.polytope import Constraints, Described
 from cvljax.structures._structure import Structure, overrides
 
 Tables = tuple[Array, ...]

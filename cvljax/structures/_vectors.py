@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from cvljax._arrays import as_float, as_lengths, below
-from cvljax._sharding import over_shards
+from cvljax._core.arrays import as_float, as_lengths, below
+from cvljax._core.sharding import over_shards
 from cvljax.structures._examples import layout
-from cvljax.structures._indicators import Padded
-from cvljax.structures._polytope import Described
+from cvljax.structures._polytopes.indicators import Padded
+from cvljax.structures._polytopes.polytope import Described
 
 
 def real_entries(scores: Array, lengths: ArrayLike | None) -> Array:

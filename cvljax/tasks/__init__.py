@@ -3,18 +3,18 @@
 import types
 from collections.abc import Mapping
 
-from cvljax.tasks._bit_vae import BitVectorVAE
-from cvljax.tasks._eqa import EQA
-from cvljax.tasks._image import ImageClassification
-from cvljax.tasks._parse import Parse
-from cvljax.tasks._semisup_vae import SemisupVAE
-from cvljax.tasks._sentiment import Sentiment
-from cvljax.tasks._signal_game import SignalGame
-from cvljax.tasks._tree_dictionary import TreeDictionary
-from cvljax.tasks._tree_nli import TreeNLI
-from cvljax.tasks._tree_sentiment import TreeSentiment
-from cvljax.tasks._vqa import VQA
-from cvljax.tasks._vqa_split import split_by_priors
+from cvljax.tasks.eqa._task import EQA
+from cvljax.tasks.image._task import ImageClassification
+from cvljax.tasks.latent._bit_vae import BitVectorVAE
+from cvljax.tasks.latent._semisup_vae import SemisupVAE
+from cvljax.tasks.latent._signal_game import SignalGame
+from cvljax.tasks.text._parse import Parse
+from cvljax.tasks.text._sentiment import Sentiment
+from cvljax.tasks.text._tree_dictionary import TreeDictionary
+from cvljax.tasks.text._tree_nli import TreeNLI
+from cvljax.tasks.text._tree_sentiment import TreeSentiment
+from cvljax.tasks.vqa._split import split_by_priors
+from cvljax.tasks.vqa._task import VQA
 from cvljax.train import Task
 
 _ALL = (

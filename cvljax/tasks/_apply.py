@@ -7,8 +7,8 @@ import jax
 import numpy as np
 from flax import nnx
 
-from cvljax._errors import InputError
-from cvljax._terminal import progress_bar, say
+from cvljax._io.errors import InputError
+from cvljax._io.terminal import progress_bar, say
 from cvljax.train import Split, Task
 from cvljax.train._batches import Layout, evaluation_batches
 

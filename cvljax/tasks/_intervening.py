@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cvljax import counterfactual as cf
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.counterfactual._objectives import Objective
 from cvljax.counterfactual._problem import Problem
 from cvljax.train import Output, Step, Task

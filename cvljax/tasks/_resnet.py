@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 from flax import nnx
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.data._files import File
-from cvljax.data._images import Encoder
+from cvljax.data.images._images import Encoder
 from cvljax.nn._resnet import PRETRAINED, ResNet18
 
 

@@ -12,7 +12,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax import counterfactual as cf
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.train import Task, Trained
 from cvljax.train._batches import load
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import ArrayLike
 
-from cvljax._mixture import Mixture, Status
+from cvljax._core.mixture import Mixture, Status
 from cvljax.structures import Structure
 from cvljax.testing._checks import require, require_close, rounding
 

@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from cvljax._arrays import is_float
-from cvljax._tracing import float64
+from cvljax._core.arrays import is_float
+from cvljax._core.tracing import float64
 from cvljax.testing._checks import require, require_close
 
 _DIRECTIONS = 4

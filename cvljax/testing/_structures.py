@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax._arrays import as_float_tree
+from cvljax._core.arrays import as_float_tree
 from cvljax.solvers import sparsemap
 from cvljax.structures import Structure
-from cvljax.structures._polytope import flatten, unflatten
+from cvljax.structures._polytopes.polytope import flatten, unflatten
 from cvljax.structures._structure import available
 from cvljax.testing._checks import require, require_close
 from cvljax.testing._distributions import assert_valid_mixture

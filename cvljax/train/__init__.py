@@ -1,6 +1,6 @@
 """One training loop for every task: devices, checkpoints, logs and comparisons."""
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.train._compare import compare
 from cvljax.train._evaluate import evaluate, explain, load_model, predict
 from cvljax.train._fit import fit

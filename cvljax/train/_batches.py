@@ -13,9 +13,9 @@ import jax
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax._arrays import batch_size
-from cvljax._errors import InputError
-from cvljax._storage import Location
+from cvljax._core.arrays import batch_size
+from cvljax._io.errors import InputError
+from cvljax._io.storage import Location
 from cvljax.train._task import Data, Split, Task
 
 _MAX_STEPS = 2**31

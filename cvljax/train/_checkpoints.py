@@ -15,9 +15,9 @@ import jax
 import numpy as np
 import orbax.checkpoint as ocp
 
-from cvljax._arrays import is_key
-from cvljax._errors import InputError, first_line
-from cvljax._storage import discard, staged
+from cvljax._core.arrays import is_key
+from cvljax._io.errors import InputError, first_line
+from cvljax._io.storage import discard, staged
 from cvljax.train._steps import TrainState, Weights, leaf_name, replicate
 
 Arrays = dict[str, Any]

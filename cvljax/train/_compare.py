@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from cvljax._errors import InputError
-from cvljax._run_folder import FORMAT, RunFolder, write_json
-from cvljax._storage import Location
-from cvljax._terminal import say
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import FORMAT, RunFolder, write_json
+from cvljax._io.storage import Location
+from cvljax._io.terminal import say
 from cvljax.report import summarize, write_report
 from cvljax.train import _hosts
 from cvljax.train._batches import load

@@ -11,8 +11,8 @@ import flax
 import jax
 
 import cvljax
-from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import RunFolder
 from cvljax.train._batches import Loaded
 from cvljax.train._task import Task
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from jax.sharding import Mesh
 
-from cvljax._errors import InputError
-from cvljax._run_folder import FORMAT, RunFolder
-from cvljax._storage import Location
-from cvljax._terminal import say
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import FORMAT, RunFolder
+from cvljax._io.storage import Location
+from cvljax._io.terminal import say
 from cvljax.report import Section
 from cvljax.report._page import write_page
 from cvljax.train._batches import load

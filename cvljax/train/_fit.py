@@ -4,9 +4,9 @@ import contextlib
 from pathlib import Path
 from typing import Any
 
-from cvljax._run_folder import RunFolder
-from cvljax._storage import Location
-from cvljax._terminal import say
+from cvljax._io.run_folder import RunFolder
+from cvljax._io.storage import Location
+from cvljax._io.terminal import say
 from cvljax.report import write_report
 from cvljax.train import _hosts
 from cvljax.train._batches import Loaded, load

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 
 T = TypeVar("T")
 

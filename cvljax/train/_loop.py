@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from cvljax._errors import InputError
-from cvljax._terminal import progress_bar, say
+from cvljax._io.errors import InputError
+from cvljax._io.terminal import progress_bar, say
 from cvljax.train import _hosts
 from cvljax.train._batches import Loaded, one_of_each_shape, training_batches
 from cvljax.train._checkpoints import Position

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.train._task import Histogram, Metrics
 
 Totals = dict[str, Any]

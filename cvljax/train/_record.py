@@ -6,10 +6,10 @@ from collections.abc import Callable
 from concurrent import futures
 from typing import Any, TypeVar
 
-from cvljax._errors import InputError
-from cvljax._run_folder import RunFolder
-from cvljax._storage import clear_leftovers
-from cvljax._terminal import say
+from cvljax._io.errors import InputError
+from cvljax._io.run_folder import RunFolder
+from cvljax._io.storage import clear_leftovers
+from cvljax._io.terminal import say
 from cvljax.train import _hosts
 from cvljax.train._checkpoints import (
     Checkpoint,

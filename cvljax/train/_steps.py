@@ -12,8 +12,8 @@ from flax import nnx
 from jax import Array, lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from cvljax._arrays import is_float
-from cvljax._errors import InputError
+from cvljax._core.arrays import is_float
+from cvljax._io.errors import InputError
 from cvljax.train import _hosts
 from cvljax.train._batches import Batch, Layout, Loaded, evaluation_batches
 from cvljax.train._metrics import Means, Totals, sum_rows

@@ -15,7 +15,7 @@ from flax import nnx
 from jax import Array
 from numpy.typing import NDArray
 
-from cvljax._errors import InputError
+from cvljax._io.errors import InputError
 from cvljax.report import Section
 
 PRESETS = ("quick", "cpu", "paper")

@@ -10,9 +10,10 @@ import zipfile
 
 import pytest
 
-from cvljax._storage import locked
+from cvljax._io.storage import locked
 from cvljax.cli import main
-from cvljax.data import _catalogue, download
+from cvljax.data import download
+from cvljax.data._fetch import catalogue
 from cvljax.train import InputError
 
 CONTENT = bytes(range(256)) * 1000
@@ -55,8 +56,8 @@ def server(monkeypatch):
 
         def publish(name, content, digest=None):
             own.files[name] = content
-            entry = _catalogue.Entry(None, (_catalogue.Source(f"{own.address}/{name}", digest),))
-            monkeypatch.setitem(_catalogue.CATALOGUE, "ours", entry)
+            entry = catalogue.Entry(None, (catalogue.Source(f"{own.address}/{name}", digest),))
+            monkeypatch.setitem(catalogue.CATALOGUE, "ours", entry)
 
         own.publish = publish
         threading.Thread(target=own.serve_forever, args=(0.01,), daemon=True).start()
@@ -118,7 +119,7 @@ def test_a_whole_download_survives_a_failure_to_unpack(server, tmp_path, monkeyp
 
     server.publish("a.zip", zipped("x"))
     with monkeypatch.context() as patch:
-        patch.setattr("cvljax.data._download.unpack", full_disk)
+        patch.setattr("cvljax.data._fetch.download.unpack", full_disk)
         with pytest.raises(OSError, match="No space"):
             download("ours", tmp_path)
     assert visible(download("ours", tmp_path)) == ["a/x"]

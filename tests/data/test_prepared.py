@@ -13,7 +13,7 @@ from PIL import Image
 from cvljax import tasks
 from cvljax.cli import main
 from cvljax.data import prepare
-from cvljax.data._tfds import library
+from cvljax.data._tfds.prepared import library
 from cvljax.train import InputError
 from cvljax.train._batches import load
 from tests.samples import NOUNS, SAMPLES, TEXTS, noise

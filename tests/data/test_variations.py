@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from cvljax.data._files import File
-from cvljax.data._images import open_image
+from cvljax.data.images._images import open_image
 from cvljax.train import InputError
 from tests.samples import SAMPLES, noise
 

@@ -13,9 +13,9 @@ from scipy.special import expit
 
 from cvljax.nn import ResNet18, UpDn
 from cvljax.nn._layers import GRU
-from cvljax.nn._pixels import pixel_loss
 from cvljax.nn._resnet import _download
-from cvljax.nn._vae import SemiSupervisedVAE
+from cvljax.tasks.latent._pixels import pixel_loss
+from cvljax.tasks.latent._semisup_model import SemiSupervisedVAE
 from cvljax.train import InputError
 from tests.helpers import close, normal
 

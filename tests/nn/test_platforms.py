@@ -12,8 +12,8 @@ from jax import export, lax
 from cvljax import counterfactual as cf
 from cvljax import nn
 from cvljax.nn import _sparse_attention, sparse_attention
-from cvljax.nn._pixels import pixel_loss
-from cvljax.tasks._image import ImageClassification
+from cvljax.tasks.image._task import ImageClassification
+from cvljax.tasks.latent._pixels import pixel_loss
 from tests.helpers import close
 
 

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from cvljax._terminal import say
+from cvljax._io.terminal import say
 from cvljax.cli import main
 from cvljax.report._export import to_csv
 from tests.samples import SAMPLES

@@ -4,7 +4,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.report import print_summary, summarize, write_report
 from cvljax.train import InputError
 

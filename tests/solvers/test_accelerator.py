@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from cvljax import sparsemap
-from cvljax._loops import Loops
+from cvljax._core.loops import Loops
 from cvljax.solvers import ActiveSet
 from cvljax.solvers._sweep import invert
 from cvljax.structures import DependencyTree, Matching, Sequence, from_map
@@ -46,7 +46,7 @@ def test_no_matrix_of_the_full_capacity_is_planned_for_every_example():
 @pytest.mark.wide
 @in_step
 def test_hard_examples_are_solved_again_in_groups(style, monkeypatch):
-    monkeypatch.setattr("cvljax._batches._GROUP_BYTES", 2 * 192 * 192 * 4)
+    monkeypatch.setattr("cvljax._core.batches._GROUP_BYTES", 2 * 192 * 192 * 4)
     scales = np.float32([1, 0.03, 1, 1, 0.03, 0.03, 1])[:, None, None]
     scores, weights = scales * normal(0, 7, 12, 12), normal(1, 7, 12, 12)
 

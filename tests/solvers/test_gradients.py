@@ -14,8 +14,8 @@ from cvljax.nn._text import BiLSTM
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.solvers._solve import solve
 from cvljax.structures import DependencyTree, Matching, Sequence
-from cvljax.structures._codes import Codes
-from cvljax.structures._indicators import describe
+from cvljax.structures._polytopes.codes import Codes
+from cvljax.structures._polytopes.indicators import describe
 from cvljax.testing import assert_valid_mixture
 from tests.cases import wide
 from tests.helpers import close, normal

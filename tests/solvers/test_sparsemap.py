@@ -8,7 +8,7 @@ import pytest
 from cvljax import Status, expectation, sparsemap, sparsemap_loss
 from cvljax.solvers import ActiveSet, FrankWolfe
 from cvljax.structures import DependencyTree
-from cvljax.structures._indicators import describe
+from cvljax.structures._polytopes.indicators import describe
 from cvljax.testing import assert_valid_mixture
 from tests.cases import CASES, cases, rounding, wide
 from tests.helpers import SHARED, SPLIT, close, finite_difference, normal, on_four_devices

@@ -15,9 +15,9 @@ from scipy.special import entr, log_softmax, logsumexp, softmax
 
 import cvljax
 from cvljax import latent, train
-from cvljax.cli import _applicable, main
-from cvljax.nn._bit_vae import BitVAE
+from cvljax.cli._main import _applicable, main
 from cvljax.tasks import BitVectorVAE, SemisupVAE, SignalGame
+from cvljax.tasks.latent._bit_model import BitVAE
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.files import write_mnist

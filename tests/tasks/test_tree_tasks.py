@@ -14,11 +14,11 @@ from flax import nnx
 from cvljax import Mixture, train
 from cvljax.cli import main
 from cvljax.data._files import File
-from cvljax.data._text_files import TREEBANK
+from cvljax.data.text._files import TREEBANK
 from cvljax.nn import TreeEncoding
 from cvljax.report._trees import write_trees
 from cvljax.tasks import Parse, TreeDictionary, TreeNLI, TreeSentiment
-from cvljax.tasks._text_input import Sentences
+from cvljax.tasks.text._input import Sentences
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh

@@ -11,8 +11,8 @@ from scipy import special, stats
 
 from cvljax import sparsemax
 from cvljax.tasks import VQA
-from cvljax.tasks._vqa_expert import Expert
-from cvljax.tasks._vqa_model import Answered
+from cvljax.tasks.vqa._expert import Expert
+from cvljax.tasks.vqa._model import Answered
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh

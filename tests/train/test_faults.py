@@ -9,7 +9,7 @@ import chex
 import pytest
 
 from cvljax import train
-from cvljax._run_folder import RunFolder
+from cvljax._io.run_folder import RunFolder
 from cvljax.train import InputError
 from cvljax.train._checkpoints import Checkpoints
 from tests.runs import finish, fit, log, snapshot, start, weights

@@ -13,7 +13,7 @@ from flax import nnx
 from tensorboardX.proto.event_pb2 import Event
 
 from cvljax import train
-from cvljax.data._tfrecord import TFRecords
+from cvljax.data._tfds.tfrecord import TFRecords
 from cvljax.train import Data, InputError, Output, Task
 from cvljax.train._batches import Layout, training_batches
 from tests.helpers import close

@@ -8,8 +8,8 @@ from unittest import mock
 
 import pytest
 
-from cvljax._startup import join_processes
 from cvljax.cli import main
+from cvljax.cli._startup import join_processes
 from cvljax.tasks import VQA
 from tests.helpers import close
 from tests.runs import finish, fit, log, start, weights

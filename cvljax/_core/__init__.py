@@ -1,0 +1,1 @@
+"""What the core shares: arrays, loops, tracing and the `Mixture`."""

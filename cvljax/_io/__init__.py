@@ -1,0 +1,1 @@
+"""Errors, storage, the terminal and the run folder."""

@@ -1,0 +1,5 @@
+"""The `cvljax` command."""
+
+from cvljax.cli._main import main
+
+__all__ = ["main"]

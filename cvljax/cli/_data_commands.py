@@ -1,0 +1,55 @@
+"""The commands that fetch, convert and split data."""
+
+import argparse
+from pathlib import Path
+from typing import Any
+
+from cvljax.data._fetch.catalogue import CATALOGUE, KINDS
+
+
+def add_commands(commands: Any) -> None:
+    def add(name: str, purpose: str, run: Any) -> Any:
+        command = commands.add_parser(name, help=purpose, description=purpose)
+        command.set_defaults(act=run)
+        return command
+
+    command = add("download", "fetch a public data set from its official address", _download)
+    command.add_argument("name", metavar="NAME", help=", ".join(CATALOGUE))
+    command.add_argument("--out", type=Path, help="the folder for it; data/NAME by default")
+    command.add_argument("--mirror", help="an address under which the same files are served")
+
+    command = add("prepare", "turn a data set's files into a TFDS data set", _prepare)
+    public = ", ".join(name for name, entry in CATALOGUE.items() if entry.kind)
+    command.add_argument("name", metavar="NAME", help=f"{public}; for your own, {', '.join(KINDS)}")
+    command.add_argument("--data", type=Path, help="its files; data/NAME by default")
+    command.add_argument("--out", type=Path, help="a TFDS data folder; prepared by default")
+    command.add_argument("--images", type=Path, help="vqa: the images or features, if elsewhere")
+
+    purpose = "split VQA data so that each type of question has other answers in test"
+    command = add("split", purpose, _split)
+    command.add_argument(
+        "data", metavar="DATA", type=Path, help="a folder of questions and answers"
+    )
+    command.add_argument("--out", type=Path, required=True, help="a new folder for the two sides")
+    command.add_argument("--share", type=float, default=1 / 3, help="the test side's; a third")
+    command.add_argument("--seed", type=int, default=0, help="chooses among the possible splits")
+
+
+def _download(options: argparse.Namespace) -> None:
+    from cvljax.data import download
+
+    print(download(options.name, options.out, mirror=options.mirror))
+
+
+def _prepare(options: argparse.Namespace) -> None:
+    from cvljax.data import prepare
+
+    print(prepare(options.name, options.data, options.out, images=options.images))
+
+
+def _split(options: argparse.Namespace) -> None:
+    from cvljax.tasks import split_by_priors
+
+    sizes = split_by_priors(options.data, options.out, share=options.share, seed=options.seed)
+    print(f"Wrote {sizes['train']:,} train and {sizes['test']:,} test questions.")
+    print(f"Plot: {options.out / 'priors.svg'}")

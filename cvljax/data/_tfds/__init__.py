@@ -1,0 +1,1 @@
+"""Reading tensorflow-datasets folders without TensorFlow."""

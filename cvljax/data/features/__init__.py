@@ -1,0 +1,1 @@
+"""Feature vectors with one label each."""

@@ -1,0 +1,1 @@
+"""Pictures, with or without a class."""

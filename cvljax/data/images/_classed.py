@@ -1,0 +1,76 @@
+"""Images with one class each, in columns, so that a large set takes little memory."""
+
+import dataclasses
+import functools
+import hashlib
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cvljax._io.terminal import progress_bar
+from cvljax.data._cache import cached
+from cvljax.data.images._images import Source, decode, identity
+
+SPLITS = ("test", "train", "val")
+
+
+@dataclasses.dataclass(frozen=True)
+class Classed:
+    splits: NDArray[np.int8]
+    """Indices into `SPLITS`."""
+    labels: NDArray[np.int32]
+    """Indices into `classes`."""
+    classes: list[str]
+    source: Callable[[int], Source]
+    stamps: Sequence[str]
+
+    @functools.cached_property
+    def order(self) -> NDArray[np.intp]:
+        """By split and then class, so that it does not matter how the files were mixed."""
+        ranks = np.unique(self.classes, return_inverse=True)[1]
+        return np.lexsort((ranks[self.labels], self.splits))
+
+
+class Stored(NamedTuple):
+    """The images in their `order`, mapped from the cache."""
+
+    pixels: NDArray[np.uint8]
+    digests: NDArray[np.uint64]
+    """Equal for copies of one image."""
+    fingerprint: str
+
+
+def store_pixels(images: Classed, size: int) -> Stored:
+    order, count = images.order, len(images.labels)
+
+    def decoded() -> Iterator[tuple[bytes, bytes]]:
+        with progress_bar("Reading images", count) as show:
+            for done, row in enumerate(order, 1):
+                content = (source := images.source(int(row))).read()
+                pixels = decode(source, content, size)
+                yield pixels.tobytes(), identity(source, content, pixels)
+                if done % 100 == 0 or done == count:
+                    show(done, "")
+
+    def write(folder: Path) -> None:
+        folder.mkdir()
+        digests, whole = np.zeros(count, "<u8"), hashlib.sha256()
+        with (folder / "pixels").open("wb") as file:
+            for row, (pixels, identified) in enumerate(decoded()):
+                file.write(pixels)
+                whole.update(own := hashlib.sha256(identified).digest())
+                digests[row] = int.from_bytes(own[:8])
+        (folder / "digests").write_bytes(whole.digest() + digests.tobytes())
+
+    def read(folder: Path) -> Stored:
+        content = (folder / "digests").read_bytes()
+        pixels = np.memmap(folder / "pixels", np.uint8, "r", shape=(count, size, size, 3))
+        return Stored(
+            np.asarray(pixels), np.frombuffer(content, "<u8", count, 32), content[:32].hex()
+        )
+
+    stamps = [str(size), hashlib.sha256(order.tobytes()).hexdigest(), *images.stamps]
+    return cached("pixels", stamps, write, read)

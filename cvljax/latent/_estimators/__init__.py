@@ -1,0 +1,1 @@
+"""The estimators of an expectation and its gradient."""

@@ -1,0 +1,1 @@
+"""Structures as the solvers see them."""

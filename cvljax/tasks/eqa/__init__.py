@@ -1,0 +1,1 @@
+"""Navigation for embodied question answering."""

@@ -1,0 +1,134 @@
+"""Image classification with interventions on the pixels."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array, lax
+
+from cvljax import counterfactual as cf
+from cvljax.report import Section
+from cvljax.tasks._intervening import MIXING, Intervening, classified, held_out_output
+from cvljax.tasks._optimized import Optimized
+from cvljax.tasks.image import _explain
+from cvljax.tasks.image._batch_norm import BatchMoments
+from cvljax.tasks.image._classifiers import Classifier
+from cvljax.tasks.image._data import load_images
+from cvljax.train import Data, Output, Step, Trained
+from cvljax.train._task import Rows, require_positive, require_range
+
+# CIFAR's 50,000 training images, less the tenth that is held out, in batches of 128.
+_EPOCH = 45_000 / 128
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class ImageClassification(Optimized, Intervening):
+    """Label an image, on CIFAR or on your own folders."""
+
+    name: ClassVar[str] = "image"
+    methods: ClassVar[tuple[str, ...]] = ("erm", *MIXING)
+    select: ClassVar[str] = "accuracy"
+    maximize: ClassVar[bool] = True
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "quick": {"steps": 30, "eval_every": 15, "batch_size": 16, "warm_steps": 0},
+        "paper": {
+            "network": "resnet-18",
+            "batch_size": 128,
+            "steps": round(250 * _EPOCH),
+            "eval_every": round(_EPOCH),
+            "learning_rate": 0.1,
+            "rate_drops": (round(100 * _EPOCH),) * 2,
+            "final_rate_share": 1.0,
+            "warm_steps": 0,
+            "weight_decay": 5e-4,
+            "max_gradient_norm": math.inf,
+            "shift": 4,
+            "search_steps": 10,
+            "search_rate": 0.01,
+        },
+    }
+    queries: ClassVar[Mapping[str, type]] = {
+        "predict": _explain.Images,
+        "explain": _explain.Query,
+    }
+    _unroll: ClassVar[bool] = True
+
+    steps: int = 2500
+    """The number of updates."""
+    eval_every: int = 250
+    """Steps between validations. The best accuracy chooses the weights that are reported."""
+    network: Literal["narrow", "vgg-19", "resnet-18", "resnet-101", "densenet-121"] = "narrow"
+    """narrow has five convolutions and 136,000 parameters. The others need an accelerator."""
+    image_size: int = 32
+    """The side that images are scaled to."""
+    held_out: float = 0.1
+    """The share of each class's training images for a val or test split that the files lack."""
+    shift: int = 2
+    """Training moves each image by up to this many pixels each way."""
+    mirror: bool = True
+    """Whether training mirrors half of the images."""
+    algorithm: Literal["adam", "adamax", "adagrad", "momentum", "sgd"] = "momentum"
+    """The optimiser. momentum is SGD with a momentum of 0.9."""
+    learning_rate: float = 0.05
+    """The highest rate."""
+    warm_steps: int = 100
+    """The steps over which the rate rises from a fifth of itself."""
+    weight_decay: float = 2e-3
+    """On the matrices. It is decoupled for adam and adamax, and an L2 penalty for the others."""
+    search_steps: int | None = 2
+    """counterfactual: the steps of the ascent on u. The paper takes 10."""
+    search_rate: float | None = 0.05
+    """counterfactual: the rate of that ascent."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "held_out")
+        require_range(self, 0, 1, "held_out")
+        require_range(self, 32 if self.network == "vgg-19" else 16, 1025, "image_size")
+        require_range(self, 0, self.image_size, "shift")
+
+    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        return load_images(path, info, self.image_size, self.held_out)
+
+    def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Classifier:
+        return Classifier(self.network, len(info["labels"]), rngs=rngs)
+
+    def _augment(self, image: Array, key: Array) -> Array:
+        moving, turning = jax.random.split(key)
+        padded = jnp.pad(image, [(self.shift, self.shift)] * 2 + [(0, 0)], mode="reflect")
+        corner = jax.random.randint(moving, (2,), 0, 2 * self.shift + 1)
+        moved = lax.dynamic_slice(padded, (*corner, 0 * corner[0]), image.shape)
+        return jnp.where(self.mirror & jax.random.bernoulli(turning), moved[:, ::-1], moved)
+
+    def loss(self, model: Classifier, batch: Any, step: Step) -> Output:
+        factual = BatchMoments(step.where, step.axis_name)
+
+        def encode(_: Classifier, batch: Any) -> dict[str, Array]:
+            return {"image": jax.vmap(self._augment)(batch["pixels"], step.keys) / 255}
+
+        def predict(given: Classifier, inputs: dict[str, Array], batch: Any) -> cf.Prediction:
+            # Only the factual pass is given the model itself; the others get a passing copy.
+            if given is model:
+                logits = model(inputs["image"], factual)
+            elif self.method == "mixup":
+                logits = given(inputs["image"], BatchMoments(step.where, step.axis_name))
+            else:
+                # With the factual statistics, each ascent is its own and u = 1 has weight 1.
+                logits = model(inputs["image"], factual.frozen)
+            return classified(logits, batch["label"])
+
+        return self._intervene(encode, predict, model, batch, step)
+
+    def evaluate(self, model: Classifier, batch: Any, step: Step) -> Output:
+        return held_out_output(classified(model(batch["pixels"] / 255), batch["label"]))
+
+    def predict(self, trained: Trained, query: _explain.Images) -> Rows:
+        return _explain.predict(self, trained, query, self.image_size)
+
+    def explain(self, trained: Trained, query: _explain.Query) -> list[Section]:
+        return _explain.explain(self, trained, query, self.image_size)

@@ -1,0 +1,1 @@
+"""The tasks with a discrete latent variable: the signalling game and two VAEs."""

@@ -1,0 +1,152 @@
+"""The bit-vector VAE of Correia et al. (2020)."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from numpy.typing import NDArray
+
+from cvljax import latent
+from cvljax._io.errors import InputError
+from cvljax.structures import BitVector
+from cvljax.tasks.latent._bit_model import BitVAE
+from cvljax.tasks.latent._grey_images import flat_images, reconstructions
+from cvljax.tasks.latent._latent import LatentTask, recommending
+from cvljax.train import Data, Output, Split, Step
+from cvljax.train._task import Metrics, require_positive
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class BitVectorVAE(LatentTask):
+    """A VAE on Fashion-MNIST that describes each image by a vector of bits."""
+
+    name: ClassVar[str] = "bit-vae"
+    methods: ClassVar[tuple[str, ...]] = recommending("k-sparsemax")
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "quick": {
+            "steps": 20,
+            "eval_every": 10,
+            "batch_size": 8,
+            "bits": 4,
+            "hidden": 16,
+            "examples": 96,
+            "samples": 8,
+        },
+        # 100 epochs of 55,000 images.
+        "paper": {
+            "steps": 86_000,
+            "eval_every": 860,
+            "learning_rate": 1e-3,
+            "evaluated": None,
+            "scored": None,
+        },
+        **{f"paper/{method}": {"learning_rate": 2e-3} for method in ("k-sparsemax", "sparsemap")},
+    }
+
+    steps: int = 3000
+    """The number of updates."""
+    learning_rate: float = 2e-3
+    """Adam's rate."""
+    eval_every: int = 500
+    """Steps between validations. The best ELBO chooses the weights that are reported."""
+    bits: int = 32
+    """The number of latent bits. dense and sparsemax take at most 16."""
+    budget: int | None = None
+    """The most bits that the encoder may switch on. The samplers take none."""
+    hidden: int = 128
+    """The width of the encoder and the decoder."""
+    evaluated: int | None = 1024
+    """How many of the first validation and test images are used; None for all."""
+    scored: int | None = 128
+    """How many of the first test images give bits_per_dim; None for all that are evaluated."""
+    samples: int = 1024
+    """Importance samples for each of those."""
+    examples: int = 12_000
+    """How many digits to generate when there is no data folder."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        limits = (
+            name for name in ("budget", "evaluated", "scored") if getattr(self, name) is not None
+        )
+        require_positive(self, "bits", "hidden", "samples", "examples", *limits)
+
+    @property
+    def _width(self) -> int:
+        return self.bits
+
+    @property
+    def _structure(self) -> BitVector:
+        return BitVector(self.budget)
+
+    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
+        # The labels are not used, so any byte will do.
+        train, test = (x.pixels for x in flat_images(path, info, self.examples, classes=256))
+        # The last 5,000 of Fashion-MNIST's 60,000.
+        kept = len(train) - len(train) // 12
+        if kept == len(train):
+            raise InputError(f"{len(train)} training images are too few to hold out a twelfth.")
+        val, used = train[kept:][: self.evaluated], test[: self.evaluated]
+        scored = len(used[: self.scored])
+        note = (
+            f"Figures are for the first {len(val):,} of {len(train) - kept:,} validation images "
+            f"and the first {len(used):,} of {len(test):,} test images. bits_per_dim is for "
+            f"the first {scored:,} test images, with {self.samples:,} importance samples each."
+        )
+        splits = {"train": train[:kept], "val": val, "test": used}
+        images = {name: {"image": pixels} for name, pixels in splits.items()}
+        return Data(images, {"pixels": train.shape[1]}, notes=[note], assessed={"test": scored})
+
+    def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> BitVAE:
+        return BitVAE(info["pixels"], self.bits, hidden=self.hidden, rngs=rngs)
+
+    def init_state(self, info: dict[str, Any], key: Array) -> Any:
+        return latent.init_state(self.estimator, key, info["pixels"])
+
+    def loss(self, model: BitVAE, batch: Any, step: Step) -> Output:
+        return self._bound(model, batch["image"], step, training=True)
+
+    def evaluate(self, model: BitVAE, batch: Any, step: Step) -> Output:
+        return self._bound(model, batch["image"], step, training=False)
+
+    def _bound(self, model: BitVAE, images: Array, step: Step, training: bool) -> Output:
+        """The negative ELBO under a uniform prior, in nats."""
+        x = images.astype(jnp.float32) / 255
+        found, state = self._estimate(
+            lambda image, z: (model.distortion(image, z), None),
+            model.encoder(x),
+            images,
+            x,
+            step,
+            training,
+        )
+        rate = self.bits * math.log(2) - found.entropy
+        bound = found.loss + rate
+        metrics = {"distortion": found.loss, "rate": rate, "elbo_bits_per_dim": _per_dim(bound, x)}
+        return Output(bound, {**metrics, **self._costs(found)}, state)
+
+    def assess(self, model: BitVAE, batch: Any, step: Step) -> Metrics:
+        images, prior = batch["image"], -self.bits * math.log(2)
+        likelihood = latent.log_likelihood(
+            lambda image, z: prior - model.distortion(image, z),
+            model.encoder(images.astype(jnp.float32) / 255),
+            images,
+            self.estimator,
+            structure=self._structure,
+            key=step.keys,
+            samples=self.samples,
+        )
+        return {"bits_per_dim": _per_dim(-likelihood, images)}
+
+    def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
+        return reconstructions(model, splits["val"], budget=self.budget)
+
+
+def _per_dim(nats: Array, images: Array) -> Array:
+    return nats / (images.shape[-1] * math.log(2))

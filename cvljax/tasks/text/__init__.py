@@ -1,0 +1,1 @@
+"""The tasks on sentences: sentiment, the latent trees and the parser."""

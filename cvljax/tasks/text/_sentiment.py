@@ -1,0 +1,262 @@
+"""Text classification with interventions on the word vectors."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
+from jax import Array
+from numpy.typing import NDArray
+
+from cvljax import counterfactual as cf
+from cvljax._io.errors import InputError
+from cvljax.data._padded import Padded
+from cvljax.data._sources import read_edits
+from cvljax.data.text._constituents import binary_tree, sentence_spans
+from cvljax.data.text._files import SENTIMENT, Format
+from cvljax.data.text._lexicon import count_words
+from cvljax.data.text._sentence import Example, require_short
+from cvljax.data.text._sst import add_phrases, keep_two_classes
+from cvljax.report import Section
+from cvljax.tasks._apply import likeliest, require_few, warn_of_unknown_words
+from cvljax.tasks._intervening import MIXING, Intervening, classified, held_out_output
+from cvljax.tasks.text import _sentiment_explain
+from cvljax.tasks.text._classifier import TextClassifier
+from cvljax.tasks.text._input import Sentences
+from cvljax.tasks.text._text import Info, TextTask, label_ids, list_labels
+from cvljax.train import Data, Output, Step, Trained
+from cvljax.train._steps import leaf_name
+from cvljax.train._task import Rows, require_positive, require_range
+
+# The defaults of Tai et al.'s code, which the paper follows. Both presets take ten epochs.
+_PAPER = {
+    "batch_size": 25,
+    "algorithm": "adagrad",
+    "learning_rate": 0.05,
+    "word_rate": 0.1,
+    "final_rate_share": 1.0,
+    "weight_decay": 1e-4,
+    "max_gradient_norm": float("inf"),
+    "embedding": 300,
+    "hidden": 150,
+    "min_word_count": 1,
+    "dropout": 0.0,
+    "word_dropout": 0.0,
+    "output_dropout": 0.5,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class _Pairs:
+    """A `Split` of each original beside its edit, from one where they take turns."""
+
+    texts: Padded
+
+    @property
+    def buckets(self) -> NDArray[np.int64]:
+        return np.maximum(self.texts.buckets[::2], self.texts.buckets[1::2])
+
+    def __len__(self) -> int:
+        return len(self.texts) // 2
+
+    def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
+        batch = self.texts[(2 * rows[:, None] + np.arange(2)).ravel()]
+        return {name: x.reshape(len(rows), 2, *x.shape[2:]) for name, x in batch.items()}
+
+
+def _one_per_row(batch: Any) -> dict[str, Array]:
+    """Without the axis of an example's sentences."""
+    return {name: x.reshape(-1, *x.shape[2:]) for name, x in batch.items()}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Sentiment(TextTask, Intervening):
+    """Label a text, on SST or on your own table."""
+
+    name: ClassVar[str] = "sentiment"
+    methods: ClassVar[tuple[str, ...]] = ("erm", *MIXING)
+    presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
+        "quick": {
+            "steps": 30,
+            "eval_every": 15,
+            "batch_size": 16,
+            "hidden": 16,
+            "buckets": 1,
+            "phrases": False,
+            "search_steps": 2,
+        },
+        "cpu-tree": {"model": "tree-lstm", "steps": 1000, "eval_every": 100, "batch_size": 32},
+        "paper": {**_PAPER, "steps": 26_940, "eval_every": 2694},
+        "paper-tree": {**_PAPER, "model": "tree-lstm", "steps": 2770, "eval_every": 277},
+    }
+    queries: ClassVar[Mapping[str, type]] = {
+        "predict": Sentences,
+        "explain": _sentiment_explain.Query,
+    }
+    _format: ClassVar[Format] = SENTIMENT
+    _longest: ClassVar[int] = 4096
+    _directions: ClassVar[int] = 1
+    _mixes_padding: ClassVar[bool] = True
+
+    steps: int = 3000
+    """The number of updates."""
+    batch_size: int = 128
+    """Examples per update, over all devices."""
+    learning_rate: float = 8e-3
+    """The first step's rate."""
+    weight_decay: float = 0.03
+    """On the matrices, and on each word's change from its first vector."""
+    eval_every: int = 250
+    """Steps between validations. The best accuracy chooses the weights that are reported."""
+    model: Literal["lstm", "tree-lstm"] = "lstm"
+    """tree-lstm follows SST's constituency trees, and a balanced tree for any other text."""
+    hidden: int = 64
+    """The width of the state."""
+    classes: Literal[2, 5] = 2
+    """SST: 2 leaves out the neutral sentences and merges the degrees. Other files keep theirs."""
+    phrases: bool = True
+    """SST: learn from the phrases' labels too. Only whole sentences are scored."""
+    edits: Path | None = None
+    """Texts with edits that change their label, as in imdb_cad. They are one more test split."""
+    max_words: int = 1024
+    """Longer texts are not trained on, and a note counts them. They are still scored."""
+    dropout: float = 0.4
+    """On the word vectors."""
+    word_dropout: float = 0.15
+    """The chance that training replaces a word by the unknown word."""
+    output_dropout: float = 0.3
+    """On the state that is classified."""
+    word_rate: float | None = None
+    """If given, the word vectors are trained by plain SGD at this rate."""
+    clip: float = 2.0
+    """M, the largest importance weight (Eq. 4)."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_range(self, 0, 1, "output_dropout")
+        require_positive(self, *(() if self.word_rate is None else ("word_rate",)))
+
+    def optimizer(self) -> optax.GradientTransformation:
+        if self.word_rate is None:
+            return super().optimizer()
+
+        def is_word(path: Any, _: Any) -> bool:
+            return leaf_name(path).startswith("encoder.words.")
+
+        return optax.partition(
+            {True: optax.sgd(self.word_rate), False: super().optimizer()},
+            lambda params: jax.tree.map_with_path(is_word, params),
+        )
+
+    def load(self, path: Path | None, info: Info | None) -> Data:
+        corpus, initial = self._read(path, info), dict[str, Any]()
+        edits = [] if self.edits is None else read_edits(Path(self.edits).expanduser())
+        has_trees = all(split[0].phrases for split in corpus.splits.values())
+        if edits and has_trees and self.classes == 5:
+            raise InputError("The labels of --edits cannot be compared with SST's five.")
+        if self.classes == 2:
+            keep_two_classes(corpus)
+        self._split(corpus)
+        if info is None:
+            info, initial = self._describe(corpus, self._vectors(corpus))
+        if self.model == "lstm" and self.phrases:
+            add_phrases(corpus)
+        if self.model == "tree-lstm" and (edits or not has_trees):
+            which = "The edits" if has_trees else "These texts"
+            corpus.notes.append(f"{which} have no trees, so each sentence gets a balanced one.")
+        info = {"labels": info.get("labels") or list_labels(corpus), **info}
+        data = self._data(corpus, info, initial)
+        if not edits:
+            return data
+        require_short(edits, self._longest)
+        pairs = _Pairs(self._encode(edits, info))
+        fingerprint = f"{data.fingerprint} {pairs.texts.digest()}"
+        splits = {**data.splits, "edits": pairs}
+        return dataclasses.replace(data, splits=splits, fingerprint=fingerprint)
+
+    def _columns(self, examples: Sequence[Example], info: Info) -> tuple[Info, Info]:
+        by_example = label_ids(examples, info["labels"])
+        if self.model == "lstm":
+            return {}, by_example
+        ids = {label: index for index, label in enumerate(info["labels"])}
+        merges, labels = [], []
+        for example in examples:
+            known = {(a, b): ids.get(label, -1) for a, b, label in example.phrases}
+            tree = binary_tree(example.length, known or sentence_spans(example.sentences[0].words))
+            known.pop((0, example.length), None)
+            # Beside each word stands one merge; the last word has none.
+            for word, (start, middle, stop) in enumerate([*tree, (-1, -1, -1)]):
+                merges.append((start, middle))
+                labels.append((known.get((word, word + 1), -1), known.get((start, stop), -1)))
+        return {"merges": merges, "phrase_labels": labels}, by_example
+
+    def build(self, info: Info, rngs: nnx.Rngs) -> TextClassifier:
+        words, tree = self._word_vectors(info, rngs), self.model == "tree-lstm"
+        sizes = self.hidden, len(info["labels"])
+        return TextClassifier(words, *sizes, tree=tree, dropout=self.output_dropout, rngs=rngs)
+
+    def _vectors_of(self, model: TextClassifier, rows: Any, keys: Array | None = None) -> Array:
+        real = rows["words"][..., None] >= 0
+        return jnp.where(real, self._embed(model.encoder.words, rows["words"], keys), 0)
+
+    def loss(self, model: TextClassifier, batch: Any, step: Step) -> Output:
+        def encode(model: TextClassifier, rows: Any) -> dict[str, Any]:
+            return {"text": (self._vectors_of(model, rows, step.keys), rows["words"] >= 0)}
+
+        def predict(model: TextClassifier, inputs: dict[str, Any], rows: Any) -> cf.Prediction:
+            # The length and the tree go with the labels, so mixup reads a mix once as each text.
+            whole, parts = model(inputs["text"][0], rows, step.keys)
+            found = classified(whole, rows["label"])
+            if parts is None or not self.phrases:
+                return found
+            labels = rows["phrase_labels"]
+            each = optax.softmax_cross_entropy_with_integer_labels(parts, jnp.maximum(labels, 0))
+            return found._replace(loss=each.sum((1, 2), where=labels >= 0) - found.log_prob)
+
+        return self._intervene(encode, predict, model, _one_per_row(batch), step)
+
+    def _logits(self, model: TextClassifier, batch: Any) -> Array:
+        rows = _one_per_row(batch)
+        return model(self._vectors_of(model, rows), rows)[0]
+
+    def evaluate(self, model: TextClassifier, batch: Any, step: Step) -> Output:
+        found = classified(self._logits(model, batch), batch["label"].ravel())
+        if batch["label"].ndim == 1:
+            return held_out_output(found)
+        right = 100.0 * jnp.asarray(found.correct).reshape(-1, 2)
+        metrics = {
+            "accuracy": right.mean(1),
+            "accuracy_originals": right[:, 0],
+            "accuracy_edits": right[:, 1],
+            "accuracy_both": right.min(1),
+        }
+        return Output(-found.log_prob.reshape(-1, 2).mean(1), metrics)
+
+    def _label(self, trained: Trained, examples: list[Example]) -> Rows:
+        warn_of_unknown_words(count_words(examples), trained.info)
+        found = self._apply(Sentiment._logits, trained.model, trained.info, examples)
+        each = np.asarray(jax.nn.softmax(np.array(found)))
+        return [
+            {"text": " ".join(example.sentences[0].words), **likeliest(trained.info, probs)}
+            for example, probs in zip(examples, each, strict=True)
+        ]
+
+    def predict(self, trained: Trained, query: Sentences) -> Rows:
+        return self._label(trained, query.examples())
+
+    def explain(self, trained: Trained, query: _sentiment_explain.Query) -> list[Section]:
+        examples = query.examples()
+        require_few(len(examples))
+        labelled, first = self._label(trained, examples), np.arange(1)
+        partners = query.draw(dataclasses.replace(self, edits=None), trained)["words"][:, 0]
+        return [
+            _sentiment_explain.explain(
+                trained, row, _one_per_row(self._encode([example], trained.info)[first]), partners
+            )
+            for example, row in zip(examples, labelled, strict=True)
+        ]

@@ -1,0 +1,209 @@
+"""The vqa task's network, cut where counterfactuals are mixed."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import Array
+
+from cvljax import Mixture, log_expectation, sparsemap, sparsemax
+from cvljax._io.errors import InputError
+from cvljax.data.vqa._vocabulary import PADDING
+from cvljax.nn import Pythia, UpDn
+from cvljax.nn._layers import GRU, PatchEncoder, dropout
+from cvljax.structures import BitVector
+from cvljax.tasks.vqa._data import VQAData
+from cvljax.train._task import require_positive, require_range
+
+Inputs = Mapping[str, Any]
+"""Each modality's values and, last, its mask of real positions."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class VQANetwork(VQAData):
+    """The settings of the network."""
+
+    model: Literal["updn", "pythia", "question-only"] = "updn"
+    """The network."""
+    attention: Literal["softmax", "sparsemax", "latent-region", "latent-set"] = "softmax"
+    """A weighted mean of the regions, or an exact sum over which one, or which few, are seen."""
+    budget: int = 3
+    """latent-set: the most regions in a set."""
+    hidden: int = 128
+    """The width of the GRU and of UpDn's joint layers."""
+    fusion: int = 192
+    """The width of Pythia's joint layers."""
+    embedding: int = 64
+    """The width of a word embedding. With --glove it is that file's."""
+    region_width: int = 64
+    """Regions are first projected to this width, which saves time; 0 keeps theirs."""
+    region_dropout: float | None = None
+    """The dropout rate of the regions' features; by default 0.6 for the ResNet's, else 0."""
+    attention_dropout: float = 0.0
+    """The dropout rate before the attention scores."""
+    dropout: float = 0.5
+    """The dropout rate before the answer scores."""
+    answer_loss: Literal["softmax", "sigmoid"] = "softmax"
+    """Cross-entropy over the answers, or the paper's sum of binary ones, which starts slower."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_positive(self, "budget", "hidden", "fusion", "embedding")
+        require_range(self, 0, math.inf, "region_width")
+        require_range(self, 0, 1, "attention_dropout", "dropout")
+        if self.region_dropout is not None:
+            require_range(self, 0, 1, "region_dropout")
+        if self.model == "question-only" and self.attention != "softmax":
+            raise InputError("The question-only model attends to nothing. Leave --attention out.")
+
+    @property
+    def _reads_images(self) -> bool:
+        return not self.blind and self.model != "question-only"
+
+
+class Answered(NamedTuple):
+    logits: Array
+    regions: Array
+    """Each region's weight, or its probability of being seen."""
+    calls: Array
+    """How often the classifier ran for each example."""
+    question: Array
+    image: Array
+    """The regions' mean under those weights."""
+    exact: Array
+
+
+class QuestionOnly(nnx.Module):
+    """UpDn's GRU under a classifier."""
+
+    def __init__(
+        self, task: VQANetwork, words: int, embedding: int, answers: int, rngs: nnx.Rngs
+    ) -> None:
+        self.question_width, self.dropout = task.hidden, task.dropout
+        self.embed = nnx.Embed(
+            words, embedding, embedding_init=nnx.initializers.normal(1), rngs=rngs
+        )
+        self.read = GRU(embedding, task.hidden, rngs=rngs)
+        self.joint = nnx.Linear(task.hidden, 2 * task.hidden, rngs=rngs)
+        self.answer = nnx.Linear(2 * task.hidden, answers, rngs=rngs)
+
+    def __call__(self, question: Array, keys: Array | None) -> Array:
+        logits: Array = self.answer(
+            dropout(jax.nn.relu(self.joint(question)), self.dropout, keys, 1)
+        )
+        return logits
+
+
+class Model(nnx.Module):
+    """A network behind the standardisation and projection of the regions."""
+
+    def __init__(self, task: VQANetwork, info: dict[str, Any], rngs: nnx.Rngs) -> None:
+        self.attention, self.budget = task.attention, task.budget
+        self.sigmoid, self.blind = task.answer_loss == "sigmoid", info["source"] == "blank"
+        self.mean = nnx.Variable(jnp.array(info["mean"], jnp.float32))
+        self.scale = nnx.Variable(jnp.array(info["scale"], jnp.float32))
+        width = task.region_width or len(info["mean"])
+        layers: list[Any] = []
+        if info["source"] == "scratch":
+            layers = [PatchEncoder(width, rngs=rngs)]
+        elif task.region_width:
+            layers = [nnx.Linear(len(info["mean"]), width, rngs=rngs)]
+        self.project = nnx.data(layers)
+        usual = 0.6 if info["source"] == "resnet18" else 0.0
+        self.region_dropout = usual if task.region_dropout is None else task.region_dropout
+        words, answers = len(info["words"]), len(info["answers"])
+        embedding = info.get("embedding", task.embedding)
+        shared: Any = {
+            "embedding": embedding,
+            "hidden": task.hidden,
+            "attention_dropout": task.attention_dropout,
+            "dropout": task.dropout,
+            "rngs": rngs,
+        }
+        makers: dict[str, Callable[[], Any]] = {
+            "updn": lambda: UpDn(words, answers, width, **shared),
+            "pythia": lambda: Pythia(words, answers, width, fusion=task.fusion, **shared),
+            "question-only": lambda: QuestionOnly(task, words, embedding, answers, rngs),
+        }
+        self.network: Any = makers[task.model]()
+        self.widths = self.network.question_width, width, answers
+        self.expert: Any = nnx.data(None)
+
+    def encode(self, batch: Any, keys: Array | None = None, *, words: bool = False) -> Inputs:
+        """All that precedes the mix. With `words`, the question stops short of the GRU."""
+        real = batch["tokens"] != PADDING
+        embedded = self.network.embed(batch["tokens"])
+        question = embedded if words else self.network.read(embedded, real)
+        regions = (batch["regions"] - self.mean[...]) / self.scale[...]
+        if self.blind:
+            # Zeros would switch the product with the question off for good.
+            regions = jnp.ones_like(regions)
+        elif self.region_dropout:
+            # One mask per image: whole channels drop out of all its regions.
+            regions *= dropout(jnp.ones_like(regions[:, :1]), self.region_dropout, keys, 2)
+        for layer in self.project:
+            regions = layer(regions)
+        # The keys are affine in the regions, so mixing them equals making them from the mix.
+        # At the paper's size they are most of a pass.
+        region_keys = getattr(self.network, "region_key", lambda x: x)(regions)
+        return {
+            "question": (question, real if words else jnp.ones(len(real), bool)),
+            "image": (regions, region_keys, batch["region_mask"]),
+        }
+
+    def question(self, inputs: Inputs) -> Array:
+        values, mask = inputs["question"]
+        encoded: Array = self.network.read(values, mask) if values.ndim == 3 else values
+        return encoded
+
+    def __call__(self, inputs: Inputs, keys: Array | None = None) -> Answered:
+        question, (regions, region_keys, real) = self.question(inputs), inputs["image"]
+        once, exact = jnp.ones(len(question), jnp.int32), jnp.ones(len(question), bool)
+        if isinstance(self.network, QuestionOnly):
+            unseen = jnp.zeros(real.shape), once, question, jnp.zeros_like(regions[:, 0]), exact
+            return Answered(self.network(question, keys), *unseen)
+        scores = self.network.attend(question, region_keys, keys=keys)
+        latent: Array | Mixture | None = None
+        if self.attention == "latent-set":
+            # A bit is undecided between scores of 0 and 1, so that is where the scores start.
+            latent = sparsemap(jnp.where(real, scores + 0.5, -jnp.inf), BitVector(self.budget))
+            weights, calls = latent.marginals, jnp.sum(latent.probs != 0, axis=-1)
+            exact = latent.exact
+        elif self.attention == "latent-region":
+            weights = latent = sparsemax(scores, where=real)
+            calls = jnp.sum(latent != 0, axis=-1)
+        else:
+            mapping = sparsemax if self.attention == "sparsemax" else jax.nn.softmax
+            weights, calls = mapping(scores, where=real), once
+        image = jnp.einsum("br,brw->bw", weights, regions)
+        if latent is None:
+            logits = self.network.classify(question, image, keys=keys)
+        else:
+            logits = self._marginalize(latent, question, regions, keys)
+        return Answered(logits, weights, calls, question, image, exact)
+
+    def _marginalize(
+        self, latent: Array | Mixture, question: Array, regions: Array, keys: Array | None
+    ) -> Array:
+        """The logits of the answers' probabilities, summed over what is seen."""
+
+        def log_probs(example: tuple[Array, Array, Array | None], z: Array) -> Any:
+            question, regions, key = example
+            if z.ndim:
+                # A sum, unlike a mean, lets the classifier count.
+                seen = jnp.matmul((z > 0).astype(regions.dtype), regions, precision="highest")
+            else:
+                seen = regions[z]
+            own = None if key is None else key[None]
+            logits = self.network.classify(question[None], seen[None], keys=own)[0]
+            if self.sigmoid:
+                return jax.nn.log_sigmoid(logits), jax.nn.log_sigmoid(-logits)
+            return jax.nn.log_softmax(logits)
+
+        found = log_expectation(log_probs, latent, (question, regions, keys))
+        logits: Array = found[0] - found[1] if self.sigmoid else found
+        return logits
