@@ -13,6 +13,7 @@ from cvljax.structures._trees import (
     arborescence,
     arborescence_rounds,
     eisner,
+    eisner_rounds,
     matrix_tree,
 )
 from cvljax.structures._trees.cuts import Cuts
@@ -56,8 +57,8 @@ class DependencyTree(Gibbs):
 
     def _best(self, loops: Loops, tables: Tables, length: Array) -> tuple[Array, Any]:
         if self.projective:
-            eisner = _eisner_rounds if loops.in_step else _eisner
-            return eisner.best_heads(loops, tables[0], length, self.single_root), None
+            chart = eisner_rounds if loops.in_step else eisner
+            return chart.best_heads(loops, tables[0], length, self.single_root), None
         if loops.in_step:
             heads, cycles = arborescence_rounds.best_heads(loops, tables[0], self.single_root)
         else:
