@@ -1,26 +1,15 @@
 """Sentences, their words and their trees."""
 
-import functools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from cvljax._io.errors import InputError
 from cvljax.data._limits import FIELD_CHARACTERS, require_within
+from cvljax.data.text._tokenizer import TOKENIZERS
 
 MAX_WORDS = 256
 """The longest sentence that gets arc scores, whose memory grows with the square of the length."""
-
-# Not \w, which would break a word at a combining vowel.
-_LETTER = r"[^\s!-/:-@\[-`{-~¡-¿\u2010-\u205e\u3001-\u3011]"
-_WORD = re.compile(
-    rf"-[lr][rsc]b-|{_LETTER}+?(?=n't\b)|n't\b|'(?:s|re|ve|ll|d|m)\b|\d+(?:[.,:]\d+)+"
-    rf"|(?:[a-z]\.){{2,}}|(?:mrs?|ms|dr|jr|st|vs)\.|{_LETTER}+(?:-{_LETTER}+)*|\.{{2,}}|--+|``|''|\S",
-    re.IGNORECASE,
-)
-_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
-_BRACKETS = ("-lrb-", "-rrb-", "-lsb-", "-rsb-", "-lcb-", "-rcb-")
-_TREEBANK = {**dict(zip(_BRACKETS, "()[]{}", strict=True)), "``": '"', "''": '"', "`": "'"}
 
 
 class Sentence(NamedTuple):
@@ -65,19 +54,12 @@ class Example(NamedTuple):
 def tokenize(text: str, place: str) -> Sentence:
     """Words and punctuation, split much as the Penn Treebank and GloVe split them."""
     require_within(len(text), FIELD_CHARACTERS, "characters", f"{place}: the text")
-    # Reviews from the web, such as IMDb's, mark their paragraphs in HTML.
-    text = re.sub(r"(?i)<br ?/?>", " ", text)
-    found = _WORD.finditer(text.translate(_QUOTES))
-    if not (words := tuple(text[word.start() : word.end()] for word in found)):
+    if not (words := tuple(TOKENIZERS["legacy"].split(text))):
         raise InputError(f"{place}: the sentence is empty.")
     return Sentence(words, place)
 
 
-@functools.lru_cache(maxsize=2**17)
-def spelling(word: str) -> str:
-    """The form that a vocabulary lists: lower case, plain quotes, and no treebank escapes."""
-    word = re.sub(r"\\([/*])", r"\1", word.lower().translate(_QUOTES))
-    return _TREEBANK.get(word, word)
+spelling = TOKENIZERS["legacy"].spelling
 
 
 def require_short(examples: Sequence[Example], limit: int) -> None:

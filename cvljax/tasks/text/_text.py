@@ -16,6 +16,7 @@ from jax import Array
 from cvljax._io.errors import InputError
 from cvljax.data._padded import Padded, choose_widths
 from cvljax.data._sources import read_corpus
+from cvljax.data.text import TOKENIZERS
 from cvljax.data.text._corpus import Corpus
 from cvljax.data.text._files import Format
 from cvljax.data.text._glove import Vectors, find_vectors, stack_vectors
@@ -97,7 +98,7 @@ class TextTask(Optimized):
         if self.glove is None:
             return {}
         met = count_words(example for split in corpus.splits.values() for example in split)
-        return find_vectors(Path(self.glove), {*met, *more}, self.extra_words)
+        return find_vectors(Path(self.glove), {*met, *more}, TOKENIZERS["legacy"], self.extra_words)
 
     def _describe(self, corpus: Corpus, vectors: Vectors) -> tuple[Info, dict[str, Any]]:
         """The vocabulary's part of `Data.info`, and of `Data.initial`."""

@@ -11,7 +11,7 @@ from cvljax.data._sources import read_corpus
 from cvljax.data.text._conllu import new_block, read_blocks
 from cvljax.data.text._files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
 from cvljax.data.text._parses import match_parses, read_parses
-from cvljax.data.text._sentence import Sentence, depths, read_heads, spelling, tokenize
+from cvljax.data.text._sentence import Sentence, depths, read_heads, tokenize
 from cvljax.data.text._sst import add_phrases, keep_two_classes
 
 SST = "(1 (2 It) (1 (2 's) (0 -LRB-dull)))\n(2 (2 8\xa01\\/2) (2 .))\n"
@@ -42,24 +42,6 @@ def read(folder, kind, files, **options):
 
 def texts(examples):
     return [(example.text, example.label) for example in examples]
-
-
-@pytest.mark.parametrize(
-    ("text", "words"),
-    [
-        ("I can't (it\u2019s 3.5, well-made)...", "I ca n't ( it \u2019s 3.5 , well-made ) ..."),
-        ("I ca n't -LRB- it 's '' so", "I ca n't -LRB- it 's '' so"),
-        ("Mr. Dr, the U.S. list.", "Mr. Dr , the U.S. list ."),
-        ("किताब  café", "किताब café"),
-    ],
-)
-def test_words_are_split_as_in_the_treebank(text, words):
-    assert tokenize(text, "").words == tuple(words.split())
-
-
-def test_treebank_and_typeset_forms_share_a_spelling():
-    forms = ["-LRB-", "``", "\u201d", "\u2019S", "and\\/or"]
-    assert list(map(spelling, forms)) == ["(", '"', '"', "'s", "and/or"]
 
 
 def test_exactly_the_trees_are_accepted():
