@@ -1,6 +1,7 @@
 """Writing files so that a crash leaves the old state or the new one."""
 
 import contextlib
+import errno
 import os
 import shutil
 from collections.abc import Iterator
@@ -20,6 +21,16 @@ def cache_folder() -> Path:
     import platformdirs
 
     return Path(platformdirs.user_cache_dir("cvljax"))
+
+
+def is_out_of_room(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+def cause_of(error: OSError) -> str:
+    """Why a write failed, for a message."""
+    cause = error.strerror or str(error)
+    return f"the disk is full ({cause})" if error.errno in (errno.ENOSPC, errno.EDQUOT) else cause
 
 
 def sync(path: Path) -> None:
@@ -48,22 +59,29 @@ def _scratch(folder: Path) -> Path:
 
 
 @contextlib.contextmanager
+def scratch_for(folder: Path) -> Iterator[Path]:
+    """Yield a path beside `folder`. Whatever is still there at the end is removed."""
+    scratch = _scratch(folder)
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch / folder.name
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextlib.contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """Yield a path at which to make a folder, which becomes `folder` once it is whole.
 
     One process at a time may do this. It clears up after one that was killed.
     """
-    scratch = _scratch(folder)
-    shutil.rmtree(scratch, ignore_errors=True)
-    scratch.mkdir(parents=True)
-    try:
-        yield (partial := scratch / folder.name)
+    with scratch_for(folder) as partial:
+        yield partial
         for path in [*partial.rglob("*"), partial]:
             sync(path)
         partial.rename(folder)
         sync(folder.parent)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def discard(folder: Path) -> None:

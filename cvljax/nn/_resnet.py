@@ -14,6 +14,8 @@ from safetensors.numpy import load_file
 from cvljax._io.errors import InputError
 
 PRETRAINED = "timm/resnet18.a1_in1k"
+# Cached features are known by the name alone, so the name must always mean the same weights.
+REVISION = "491b427b45c94c7fb0e78b5474cc919aff584bbf"
 _MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 # Attributes carry PyTorch's names, so that a variable's path is its name in the weights file.
@@ -105,11 +107,11 @@ def _download() -> Path:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     # Asking the hub first would stall a machine that is offline but has the file.
-    cached = try_to_load_from_cache(PRETRAINED, "model.safetensors")
+    file = PRETRAINED, "model.safetensors"
+    if isinstance(cached := try_to_load_from_cache(*file, revision=REVISION), str):
+        return Path(cached)
     try:
-        return Path(
-            cached if isinstance(cached, str) else hf_hub_download(PRETRAINED, "model.safetensors")
-        )
+        return Path(hf_hub_download(*file, revision=REVISION))
     except Exception as error:  # The hub's client raises its HTTP library's own types.
         raise InputError(
             f"The ResNet-18 weights (model.safetensors of {PRETRAINED}) could not be fetched from "

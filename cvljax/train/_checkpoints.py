@@ -1,27 +1,22 @@
 """Checkpoints, as Orbax folders of named arrays with their checksums."""
 
-import contextlib
+import collections
 import dataclasses
 import itertools
 import json
-import logging
 import zlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 
 from cvljax._core.arrays import is_key
 from cvljax._io.errors import InputError, first_line
-from cvljax._io.storage import discard, staged
+from cvljax._io.storage import discard, is_out_of_room, scratch_for, staged
+from cvljax.train import _orbax
+from cvljax.train._orbax import Arrays
 from cvljax.train._steps import TrainState, Weights, leaf_name, replicate
-
-Arrays = dict[str, Any]
-"""Copies on the host, which depend on no device layout and outlive a donated state."""
 
 PARTS = ("last", "best", "training")
 _INDEX = "position.json"
@@ -59,10 +54,22 @@ class Damaged(InputError):
     """A checkpoint is not as it was written."""
 
 
+def _named_leaves(tree: Any) -> dict[str, Any]:
+    """The paths "a.b" and "a", "b" have one name, so a name that repeats is numbered."""
+    seen, named = collections.Counter[str](), {}
+    for path, x in jax.tree_util.tree_leaves_with_path(tree):
+        name = stem = leaf_name(path)
+        while name in named:
+            seen[stem] += 1
+            name = f"{stem}#{seen[stem] + 1}"
+        named[name] = x
+    return named
+
+
 def to_arrays(tree: Any) -> Arrays:
     return {
-        leaf_name(path): np.array(jax.random.key_data(x) if is_key(x) else x)
-        for path, x in jax.tree_util.tree_leaves_with_path(tree)
+        name: np.array(jax.random.key_data(x) if is_key(x) else x)
+        for name, x in _named_leaves(tree).items()
     }
 
 
@@ -79,13 +86,15 @@ def require_fitting(arrays: Arrays, like: Any, source: Path) -> None:
 
 
 def from_arrays(arrays: Arrays, like: Any) -> Any:
-    def restore(path: tuple[Any, ...], old: Any) -> Any:
-        new = replicate(arrays[leaf_name(path)], old.sharding.mesh)
+    def restore(name: str, old: Any) -> Any:
+        new = replicate(arrays[name], old.sharding.mesh)
         if is_key(old):
             return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
         return new.astype(old.dtype)
 
-    return jax.tree_util.tree_map_with_path(restore, like)
+    return jax.tree.structure(like).unflatten(
+        itertools.starmap(restore, _named_leaves(like).items())
+    )
 
 
 def split_parts(state: TrainState, best: Weights) -> dict[str, Any]:
@@ -99,30 +108,37 @@ def _checksum(part: dict[str, Any]) -> int:
     for name, value in sorted(part.items()):
         is_array = isinstance(value, np.ndarray | np.generic)
         content = value.tobytes() if is_array else json.dumps(value, sort_keys=True).encode()
-        total = zlib.crc32(content, zlib.crc32(name.encode(), total))
+        total = zlib.crc32(content, zlib.crc32(name.encode(errors="surrogatepass"), total))
     return total
 
 
-def _as_process_zero() -> contextlib.AbstractContextManager[Any]:
-    """Orbax drops NumPy arrays in silence in any other process, which on TPUs the writer can be."""
-    if jax.process_index() == 0:
-        return contextlib.nullcontext()
-    return mock.patch(f"{ocp.multihost.process_index.__module__}.process_index", return_value=0)
-
-
-@contextlib.contextmanager
-def _checkpointer(index: int) -> Iterator[Any]:
-    """One that waits for no other process."""
-    alone = ocp.options.MultiprocessingOptions(primary_host=index, active_processes={index})
-    handler = ocp.StandardCheckpointHandler(multiprocessing_options=alone)
-    # Orbax logs a traceback for each failure that it then raises.
-    logger = logging.getLogger("absl")
-    before, logger.disabled = logger.disabled, True
+def _read(folder: Path, names: tuple[str, ...]) -> Checkpoint:
     try:
-        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-            yield checkpointer
-    finally:
-        logger.disabled = before
+        found = json.loads((folder / _INDEX).read_bytes())
+        packed = found.get("packed", {})
+        found |= {name: _orbax.restore(folder / name, packed.get(name, {})) for name in names}
+        for name in ("position", *names):
+            if _checksum(found[name]) != found["checksums"][name]:
+                raise ValueError(f"the checksum of {name} differs.")
+    except Exception as error:  # Orbax and TensorStore raise many types for a bad file.
+        if isinstance(error, MemoryError | PermissionError) or is_out_of_room(error):
+            raise
+        raise Damaged(f"The checkpoint {folder} is damaged: {first_line(error)}") from None
+    return Checkpoint(Position(**found["position"]), {name: found[name] for name in names})
+
+
+def _write(folder: Path, checkpoint: Checkpoint) -> None:
+    """Make `folder` and read it back, since Orbax can report a save that it has not made."""
+    position = dataclasses.asdict(checkpoint.position)
+    sums = {k: _checksum(v) for k, v in {"position": position, **checkpoint.parts}.items()}
+    folder.mkdir()
+    packed = {name: _orbax.save(folder / name, part) for name, part in checkpoint.parts.items()}
+    index = {"position": position, "checksums": sums, "packed": packed}
+    (folder / _INDEX).write_text(json.dumps(index))
+    try:
+        _read(folder, tuple(checkpoint.parts))
+    except Damaged as error:
+        raise OSError(f"a checkpoint cannot be read back. {str(error).rstrip('.')}") from None
 
 
 class Checkpoints:
@@ -137,37 +153,18 @@ class Checkpoints:
 
     def write(self, checkpoint: Checkpoint) -> None:
         """Add a checkpoint, and keep the one before it. It gets its name only when whole."""
-        position = dataclasses.asdict(checkpoint.position)
-        sums = {k: _checksum(v) for k, v in {"position": position, **checkpoint.parts}.items()}
         with staged(self.folder / str(checkpoint.position.step)) as partial:
-            partial.mkdir()
-            (partial / _INDEX).write_text(json.dumps({"position": position, "checksums": sums}))
-            try:
-                with _as_process_zero(), _checkpointer(0) as checkpointer:
-                    for name, part in checkpoint.parts.items():
-                        checkpointer.save(partial.resolve() / name, part)
-            except ValueError as error:  # TensorStore's type for a full disk.
-                raise OSError(first_line(error)) from None
-        if jax.process_index() != 0:
-            # If another version of Orbax sees through that, fail before older ones are removed.
-            self.read(checkpoint.position.step)
+            _write(partial, checkpoint)
         for step in self.steps()[:-2]:
             discard(self.folder / str(step))
 
+    def rehearse(self, state: Arrays) -> None:
+        """Fail if these arrays cannot be written here and read back. Nothing is kept."""
+        with scratch_for(self.folder / "trial") as trial:
+            _write(trial, Checkpoint(Position(), {"state": state}))
+
     def read(self, step: int, names: tuple[str, ...] = PARTS) -> Checkpoint:
-        folder = self.folder / str(step)
-        try:
-            found = json.loads((folder / _INDEX).read_bytes())
-            with _checkpointer(jax.process_index()) as checkpointer:
-                found |= {name: checkpointer.restore(folder.resolve() / name) for name in names}
-            for name in ("position", *names):
-                if _checksum(found[name]) != found["checksums"][name]:
-                    raise ValueError(f"the checksum of {name} differs.")
-        except (MemoryError, PermissionError):
-            raise
-        except Exception as error:  # Orbax and TensorStore raise many types for a bad file.
-            raise Damaged(f"The checkpoint {folder} is damaged: {first_line(error)}") from None
-        return Checkpoint(Position(**found["position"]), {name: found[name] for name in names})
+        return _read(self.folder / str(step), names)
 
     def newest_good(self) -> tuple[Checkpoint | None, dict[int, Damaged]]:
         """With what is wrong with any newer ones."""

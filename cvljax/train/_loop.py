@@ -115,7 +115,9 @@ class Loop:
             say(f"Resuming {self._run.path} from step {position.step}.")
         position.rows = self._record.open_log(position.rows)
         stepper, train = self._stepper, self._data.splits["train"]
+        self._record.rehearse(self._state)
         stepper.compile(self._state, self._key, one_of_each_shape(train, stepper.layout))
+        self._record.wait()
         self._batches = training_batches(train, stepper.layout, self._seed, stepper.place)
         if position.step:
             self._batches.set_state(position.data)

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
-from cvljax._io.storage import clear_leftovers
+from cvljax._io.storage import cause_of, clear_leftovers
 from cvljax._io.terminal import say
 from cvljax.train import _hosts
 from cvljax.train._checkpoints import (
@@ -51,7 +51,7 @@ class Record(contextlib.AbstractContextManager["Record"]):
                 return action()
             except OSError as error:
                 raise OSError(
-                    f"{self.run.path} cannot be written: {error.strerror or error}. "
+                    f"{self.run.path} cannot be written: {cause_of(error)}. "
                     f"{self._last_good()} Mend that, and repeat the command to resume."
                 ) from None
 
@@ -122,6 +122,14 @@ class Record(contextlib.AbstractContextManager["Record"]):
             parts["training"]._replace(weights=parts["last"]),
             parts["best"],
         )
+
+    def rehearse(self, state: TrainState) -> None:
+        """Start a trial checkpoint. `wait` then tells whether this run could be saved."""
+
+        def start() -> None:
+            self._saving = self._writer.submit(self._checkpoints.rehearse, to_arrays(state))
+
+        self.write(start)
 
     def save(self, position: Position, state: TrainState, best: Weights) -> None:
         """Start to write a checkpoint, while training goes on."""

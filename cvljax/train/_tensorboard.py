@@ -17,7 +17,9 @@ class Events:
         folder.mkdir(exist_ok=True)
         for old in folder.glob("events.out.tfevents.*.cvljax"):
             old.unlink()
-        self._writer = RecordWriter(str(folder / f"events.out.tfevents.{time.time_ns()}.cvljax"))
+        # tensorboardX would take a relative path that starts with "s3:" for an address.
+        path = folder.absolute() / f"events.out.tfevents.{time.time_ns()}.cvljax"
+        self._writer = RecordWriter(str(path))
         self._write(file_version="brain.Event:2")
         for row in rows:
             self.add(row)

@@ -15,10 +15,10 @@ def test_every_preset_makes_every_method(kind):
 
 
 def test_missing_images_and_weights_say_what_to_do(tmp_path, monkeypatch):
-    def offline(*args):
+    def offline(*args, revision):
         raise ConnectionError
 
-    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args: None)
+    monkeypatch.setattr(huggingface_hub, "try_to_load_from_cache", lambda *args, revision: None)
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", offline)
     write_vqa_cp(tmp_path)
     with pytest.raises(InputError, match="--images, or pass --blind"):

@@ -100,7 +100,7 @@ def test_a_disk_that_fills_in_the_middle_of_a_row(unbroken, tmp_path, monkeypatc
 
     with monkeypatch.context() as patch:
         patch.setattr(RunFolder, "log", half)
-        with pytest.raises(OSError, match=r"No space left.*checkpoints.8\."):
+        with pytest.raises(OSError, match=r"disk is full.*checkpoints.8\."):
             fit(Toy(), tmp_path)
     assert train.evaluate(Toy, tmp_path, devices=1)["steps"] == 8
     assert_resumes(tmp_path, unbroken)
