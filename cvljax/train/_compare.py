@@ -12,6 +12,7 @@ from cvljax._io.terminal import say
 from cvljax.report import summarize, write_report
 from cvljax.train import _hosts
 from cvljax.train._batches import load
+from cvljax.train._config import keep_older
 from cvljax.train._fit import check_run, fit_loaded
 from cvljax.train._loop import Logging
 from cvljax.train._steps import Stepper, make_mesh
@@ -51,6 +52,10 @@ def compare(
     if RunFolder(folder).has("config") or folder.is_file():
         raise InputError(f"{folder} is a single run or a file. Choose another --out.")
     runs = {(m, s): RunFolder(folder / f"{m}-seed{s}") for m in methods for s in range(seeds)}
+    tasks = [
+        keep_older(task, [runs[task.method, seed] for seed in range(seeds)], logging.verbose)
+        for task in tasks
+    ]
     # Refuse now, not after hours of the earlier runs.
     for task in tasks:
         for seed in range(seeds):

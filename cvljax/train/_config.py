@@ -2,8 +2,10 @@
 
 import dataclasses
 import json
+import math
 import os
 import typing
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,31 +15,52 @@ import jax
 import cvljax
 from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
+from cvljax._io.terminal import say
+from cvljax.train import _hosts
 from cvljax.train._batches import Loaded
-from cvljax.train._task import Task
+from cvljax.train._task import Task, alternatives
 
 T = TypeVar("T", bound=Task)
 
 
-def _locations(kind: type[Task]) -> set[str]:
+def _holds(hint: Any, kind: type) -> bool:
+    """Whether a value of this type may be a `kind`, or a tuple with one."""
+    return hint is kind or any(_holds(part, kind) for part in typing.get_args(hint))
+
+
+def _hints(kind: type[Task]) -> dict[str, Any]:
     hints = typing.get_type_hints(kind)
-    return {name for name, hint in hints.items() if Path in (hint, *typing.get_args(hint))}
+    return {field.name: hints[field.name] for field in dataclasses.fields(kind)}
 
 
 def movable(kind: type[Task]) -> set[str]:
     """The settings that may differ from a stored run's."""
     marked = (field.name for field in dataclasses.fields(kind) if field.metadata.get("movable"))
-    return {*_locations(kind), *marked}
+    return {*(name for name, hint in _hints(kind).items() if _holds(hint, Path)), *marked}
+
+
+def _to_json(value: Any, hint: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return [_to_json(item, hint) for item in value]
+    if isinstance(value, os.PathLike) or (isinstance(value, str) and Path in alternatives(hint)):
+        return os.fspath(Path(value).resolve())
+    # JSON has no infinity, so it is stored as the command line spells it.
+    return str(value) if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _from_json(value: Any, hint: Any) -> Any:
+    if isinstance(value, list):
+        return tuple(_from_json(item, hint) for item in value)
+    is_number = value in ("inf", "-inf", "nan") and not (_holds(hint, str) or _holds(hint, Path))
+    return float(value) if is_number and value not in typing.get_args(hint) else value
 
 
 def _settings(task: Task) -> dict[str, Any]:
-    settings = {}
+    settings, hints = {}, _hints(type(task))
     for name, value in dataclasses.asdict(task).items():
-        if value is not None and name in _locations(type(task)):
-            value = os.fspath(Path(value).resolve())
         try:
-            settings[name] = json.loads(json.dumps(value))
-        except TypeError:
+            settings[name] = json.loads(json.dumps(_to_json(value, hints[name]), allow_nan=False))
+        except (TypeError, ValueError):
             raise InputError(
                 f"The setting {name} cannot be stored: use a number, text, a path or a tuple."
             ) from None
@@ -45,31 +68,72 @@ def _settings(task: Task) -> dict[str, Any]:
 
 
 def fixed_settings(task: Task) -> dict[str, Any]:
-    return {k: v for k, v in _settings(task).items() if k not in movable(type(task))}
+    free = movable(type(task))
+    return {name: value for name, value in _settings(task).items() if name not in free}
 
 
-def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
-    """The run's task. A setting that did not exist when it was stored takes its default."""
-    config = run.config()
+def _when_absent(kind: type[Task]) -> dict[str, Any]:
+    fields = dataclasses.fields(kind)
+    return {field.name: field.metadata["absent"] for field in fields if "absent" in field.metadata}
+
+
+def _stored_settings(kind: type[Task], run: RunFolder, config: dict[str, Any]) -> dict[str, Any]:
     if config["task"] != kind.name:
         raise InputError(f"{run.path} holds a run of {config['task']}, not of {kind.name}.")
-    settings = dict(config["settings"])
-    if unknown := set(settings) - {field.name for field in dataclasses.fields(kind)}:
+    settings, hints = config["settings"], _hints(kind)
+    if unknown := set(settings) - set(hints):
         raise InputError(
             f"{run.path / 'config.json'} has settings that {kind.name} lacks: "
             f"{', '.join(sorted(unknown))}."
         )
-    paths = _locations(kind)
-    if fixed := set(locations) - movable(kind):
-        raise InputError(f"{kind.name} has no setting {', '.join(sorted(fixed))} that is a path.")
-    for name, value in {**settings, **locations}.items():
-        if isinstance(value, list):
-            value = tuple(value)
-        settings[name] = Path(value) if name in paths and value is not None else value
+    return _when_absent(kind) | {name: _from_json(x, hints[name]) for name, x in settings.items()}
+
+
+def _make(kind: type[T], run: RunFolder, settings: dict[str, Any]) -> T:
     try:
         return kind(**settings)
     except TypeError as error:
         raise InputError(f"{run.path / 'config.json'} has a bad setting: {error}.") from None
+
+
+def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
+    """The run's task, with new values for some of the settings that may move."""
+    settings = _stored_settings(kind, run, run.config())
+    if fixed := set(locations) - movable(kind):
+        raise InputError(f"{kind.name} has no setting {', '.join(sorted(fixed))} that is a path.")
+    return _make(kind, run, settings | locations)
+
+
+def find_stored(kind: type[T], runs: Sequence[RunFolder]) -> T | None:
+    """In every process, the task of the first of these runs that exists, with its latest steps."""
+
+    def first() -> tuple[int, dict[str, Any]] | None:
+        return next(((i, run.config()) for i, run in enumerate(runs) if run.has("config")), None)
+
+    if (found := _hosts.on_first(first)) is None:
+        return None
+    run, config = runs[found[0]], found[1]
+    return _make(kind, run, _stored_settings(kind, run, config) | {"steps": config["steps"]})
+
+
+def keep_older(task: T, runs: Sequence[RunFolder], verbose: bool) -> T:
+    """The task, but where it has the default of a setting that the runs predate, their value."""
+    kind, older = type(task), _when_absent(type(task))
+    if not older or (stored := find_stored(kind, runs)) is None:
+        return task
+    kept = {
+        name: value
+        for name, value in older.items()
+        if getattr(stored, name) == value != getattr(task, name) == getattr(kind, name)
+    }
+    if kept and verbose:
+        say(describe_kept(kept))
+    return dataclasses.replace(task, **kept)
+
+
+def describe_kept(kept: dict[str, Any]) -> str:
+    listed = ", ".join(f"{name} = {value}" for name, value in kept.items())
+    return f"The stored run keeps its own settings: {listed}."
 
 
 def check_settings(run: RunFolder, task: Task, seed: int) -> None:

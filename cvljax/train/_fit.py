@@ -10,7 +10,7 @@ from cvljax._io.terminal import say
 from cvljax.report import write_report
 from cvljax.train import _hosts
 from cvljax.train._batches import Loaded, load
-from cvljax.train._config import check_settings, fixed_settings, open_run
+from cvljax.train._config import check_settings, fixed_settings, keep_older, open_run
 from cvljax.train._loop import Logging, Loop
 from cvljax.train._record import Record
 from cvljax.train._steps import Stepper, make_mesh
@@ -55,6 +55,7 @@ def fit(
     """
     run, mesh = RunFolder(Path(out).expanduser()), make_mesh(devices)
     logging = Logging(log_every, checkpoint_every, verbose and _hosts.is_first(), profile)
+    task = keep_older(task, [run], logging.verbose)
     check_run(run, task, seed, data)
     loaded = _hosts.together(lambda: load(task, data))
     for note in loaded.notes if logging.verbose else ():

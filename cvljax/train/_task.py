@@ -4,6 +4,8 @@ import abc
 import dataclasses
 import inspect
 import math
+import os
+import types
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,6 +18,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
+from cvljax._io.storage import Location
 from cvljax.report import Section
 
 PRESETS = ("quick", "cpu", "paper")
@@ -142,7 +145,8 @@ class Task(abc.ABC):
 
     Each field is a setting: it becomes a flag, is stored with the run, and may not change when
     the run resumes. A field that holds a `Path` may change, as only the data's content counts.
-    So may one with `metadata={"movable": True}`.
+    So may one with `metadata={"movable": True}`. A run that was stored before a setting existed
+    keeps the value in `metadata={"absent": value}`, or else takes the default.
     """
 
     name: ClassVar[str]
@@ -151,6 +155,9 @@ class Task(abc.ABC):
     """The values that `method` may take, the recommended one first."""
     method_help: ClassVar[Mapping[str, str]] = {}
     """For `--help`, a line on what each method does."""
+    method_settings: ClassVar[Mapping[str, tuple[str, ...]]] = {}
+    """For each method, which it reads of the settings that only some methods do. The command
+    warns of a flag for any of the others."""
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {}
     """Settings by preset, and by `"preset/method"`. The fields' defaults are the `cpu` preset."""
     select: ClassVar[str] = "loss"
@@ -194,7 +201,9 @@ class Task(abc.ABC):
             raise InputError(
                 f"{self.name} has no method {self.method!r}. Choose from {', '.join(self.methods)}."
             )
-        for name, hint in hints.items():
+        for field in dataclasses.fields(self):
+            name, hint = field.name, hints[field.name]
+            object.__setattr__(self, name, _conform(getattr(self, name), hint))
             choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else None
             if choices and getattr(self, name) not in choices:
                 listed = " or ".join(map(str, choices))
@@ -281,6 +290,32 @@ class Task(abc.ABC):
     def optimizer(self) -> optax.GradientTransformation:
         """Adam by default. When a run is extended, `self.steps` keeps its original value."""
         return optax.adam(self.learning_rate)
+
+
+def as_path(location: Location | None) -> Path | None:
+    return None if location is None else Path(location).expanduser()
+
+
+def alternatives(hint: Any) -> tuple[Any, ...]:
+    """The members of a union, or the type alone."""
+    is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _conform(value: Any, hint: Any) -> Any:
+    """Text as the path, and a list or a lone path or text as the tuple, that the type asks for."""
+    kinds, is_text = alternatives(hint), isinstance(value, str | os.PathLike)
+    if is_text and str in kinds:
+        return value
+    if is_text and Path in kinds:
+        return as_path(value)
+    for kind in (kind for kind in kinds if typing.get_origin(kind) is tuple):
+        parts = typing.get_args(kind)
+        if is_text or isinstance(value, list | tuple):
+            items = [value] if is_text else value
+            parts = parts[:1] * len(items) if parts[-1:] == (...,) else parts
+            return tuple(map(_conform, items, parts)) if len(parts) == len(items) else value
+    return value
 
 
 def require_positive(task: Task, *names: str) -> None:

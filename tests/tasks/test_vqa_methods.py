@@ -11,6 +11,7 @@ from scipy import special, stats
 
 from cvljax import sparsemax
 from cvljax.tasks import VQA
+from cvljax.tasks._optimizer import learning_rate
 from cvljax.tasks.vqa._expert import Expert
 from cvljax.tasks.vqa._model import Answered
 from cvljax.train import InputError
@@ -130,7 +131,7 @@ def test_other_pairings_give_one_loss_per_row(settings):
 
 def test_pythias_published_schedule():
     task = VQA.from_preset("paper-pythia")
-    rates = [task._rate(step) for step in (0, 1000, 14_999, 15_000, 21_500)]
+    rates = [learning_rate(task, step) for step in (0, 1000, 14_999, 15_000, 21_500)]
     close(rates, [0.002, 0.01, 0.01, 0.001, 1e-6], atol=0)
 
 

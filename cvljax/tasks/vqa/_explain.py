@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +19,14 @@ from cvljax.data.images._images import decode, is_image
 from cvljax.data.vqa._question import image_key
 from cvljax.report import Section
 from cvljax.report._regions import draw_regions
-from cvljax.tasks.vqa._data import Examples, VQAData
+from cvljax.tasks.vqa._data import Examples, reads_images
 from cvljax.tasks.vqa._model import Inputs, Model
 from cvljax.tasks.vqa._predict import OneQuestion, answer, likeliest, prepare
 from cvljax.train import Trained
 from cvljax.train._batches import load
+
+if TYPE_CHECKING:
+    from cvljax.tasks.vqa._task import VQA
 
 _POOL, _NEIGHBOURS, _SIDE = 2048, 4, 224
 _CHANGES = {"image": ("image",), "question": ("question",), "both": ("question", "image")}
@@ -89,7 +92,7 @@ def _fit(batch: Any, like: Any) -> Any:
 class _Pool:
     """Real examples: the partners and the neighbours."""
 
-    def __init__(self, task: VQAData, trained: Trained) -> None:
+    def __init__(self, task: "VQA", trained: Trained) -> None:
         if trained.data is not None and not trained.data.exists():
             raise InputError(f"{trained.data} does not exist. Say where it is now, with --data.")
         self.split, first = next(iter(load(task, trained.data, trained.info).splits.items()))
@@ -122,7 +125,7 @@ def _pictures(root: Path | None, keys: list[str]) -> dict[str, NDArray[np.uint8]
         return {k: decode(file, file.read(), _SIDE) for k, file in find_images(files, keys).items()}
 
 
-def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
+def explain(task: "VQA", trained: Trained, query: Query) -> list[Section]:
     if query.partners < 1:
         raise InputError(f"partners must be positive, not {query.partners}.")
     # --images may hold the asked image alone. The pool keeps the run's while they exist.
@@ -134,13 +137,13 @@ def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
     ranked = likeliest(trained, seen)
     partners = pool.rows[: query.partners]
     others = _fit(pool.examples[partners], one)
-    about = f"About {query.image}, the" if task._reads_images else "The"
+    about = f"About {query.image}, the" if reads_images(task) else "The"
     sections = [
         Section(
             str(query.question), [f"{about} answer is {ranked[0]['answer']}."], {"Answers": ranked}
         )
     ]
-    if task._reads_images:
+    if reads_images(task):
         sections.append(
             _regions_used(
                 model,
@@ -150,7 +153,7 @@ def explain(task: VQAData, trained: Trained, query: Query) -> list[Section]:
             )
         )
     for title, names in _CHANGES.items():
-        if "image" in names and not task._reads_images:
+        if "image" in names and not reads_images(task):
             continue
         heading = f"Changing {title if title == 'both' else f'the {title}'}"
         tried = f"{len(partners)} examples from {pool.split}"

@@ -1,9 +1,7 @@
 """The vqa task's network, cut where counterfactuals are mixed."""
 
-import dataclasses
-import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,58 +9,16 @@ from flax import nnx
 from jax import Array
 
 from cvljax import Mixture, log_expectation, sparsemap, sparsemax
-from cvljax._io.errors import InputError
 from cvljax.data.vqa._vocabulary import PADDING
 from cvljax.nn import Pythia, UpDn
 from cvljax.nn._layers import GRU, PatchEncoder, dropout
 from cvljax.structures import BitVector
-from cvljax.tasks.vqa._data import VQAData
-from cvljax.train._task import require_positive, require_range
+
+if TYPE_CHECKING:
+    from cvljax.tasks.vqa._task import VQA
 
 Inputs = Mapping[str, Any]
 """Each modality's values and, last, its mask of real positions."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class VQANetwork(VQAData):
-    """The settings of the network."""
-
-    model: Literal["updn", "pythia", "question-only"] = "updn"
-    """The network."""
-    attention: Literal["softmax", "sparsemax", "latent-region", "latent-set"] = "softmax"
-    """A weighted mean of the regions, or an exact sum over which one, or which few, are seen."""
-    budget: int = 3
-    """latent-set: the most regions in a set."""
-    hidden: int = 128
-    """The width of the GRU and of UpDn's joint layers."""
-    fusion: int = 192
-    """The width of Pythia's joint layers."""
-    embedding: int = 64
-    """The width of a word embedding. With --glove it is that file's."""
-    region_width: int = 64
-    """Regions are first projected to this width, which saves time; 0 keeps theirs."""
-    region_dropout: float | None = None
-    """The dropout rate of the regions' features; by default 0.6 for the ResNet's, else 0."""
-    attention_dropout: float = 0.0
-    """The dropout rate before the attention scores."""
-    dropout: float = 0.5
-    """The dropout rate before the answer scores."""
-    answer_loss: Literal["softmax", "sigmoid"] = "softmax"
-    """Cross-entropy over the answers, or the paper's sum of binary ones, which starts slower."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "budget", "hidden", "fusion", "embedding")
-        require_range(self, 0, math.inf, "region_width")
-        require_range(self, 0, 1, "attention_dropout", "dropout")
-        if self.region_dropout is not None:
-            require_range(self, 0, 1, "region_dropout")
-        if self.model == "question-only" and self.attention != "softmax":
-            raise InputError("The question-only model attends to nothing. Leave --attention out.")
-
-    @property
-    def _reads_images(self) -> bool:
-        return not self.blind and self.model != "question-only"
 
 
 class Answered(NamedTuple):
@@ -81,7 +37,7 @@ class QuestionOnly(nnx.Module):
     """UpDn's GRU under a classifier."""
 
     def __init__(
-        self, task: VQANetwork, words: int, embedding: int, answers: int, rngs: nnx.Rngs
+        self, task: "VQA", words: int, embedding: int, answers: int, rngs: nnx.Rngs
     ) -> None:
         self.question_width, self.dropout = task.hidden, task.dropout
         self.embed = nnx.Embed(
@@ -101,7 +57,7 @@ class QuestionOnly(nnx.Module):
 class Model(nnx.Module):
     """A network behind the standardisation and projection of the regions."""
 
-    def __init__(self, task: VQANetwork, info: dict[str, Any], rngs: nnx.Rngs) -> None:
+    def __init__(self, task: "VQA", info: dict[str, Any], rngs: nnx.Rngs) -> None:
         self.attention, self.budget = task.attention, task.budget
         self.sigmoid, self.blind = task.answer_loss == "sigmoid", info["source"] == "blank"
         self.mean = nnx.Variable(jnp.array(info["mean"], jnp.float32))

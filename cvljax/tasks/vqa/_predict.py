@@ -2,7 +2,7 @@
 
 import dataclasses
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
@@ -18,10 +18,21 @@ from cvljax.data.vqa._question import IMAGE_SUFFIX, Question, image_key
 from cvljax.data.vqa._vocabulary import UNKNOWN, encode_words, tokenize
 from cvljax.data.vqa._vqa_json import read_unanswered
 from cvljax.tasks._apply import apply
-from cvljax.tasks.vqa._data import Examples, VQAData, one_blank_region, require_same_regions
+from cvljax.tasks.vqa._data import (
+    Examples,
+    encode_images,
+    one_blank_region,
+    read,
+    read_regions,
+    reads_images,
+    require_same_regions,
+)
 from cvljax.tasks.vqa._model import Answered, Model
 from cvljax.train import Trained
 from cvljax.train._task import Rows
+
+if TYPE_CHECKING:
+    from cvljax.tasks.vqa._task import VQA
 
 _SHOWN = 5
 
@@ -49,7 +60,7 @@ class Query(OneQuestion):
     """Or a file of questions in VQA's JSON. The answers are then in the submission format."""
 
 
-def predict(task: VQAData, trained: Trained, query: Query) -> Rows:
+def predict(task: "VQA", trained: Trained, query: Query) -> Rows:
     task = query.moved(task)
     if query.questions is None:
         return likeliest(trained, answer(trained.model, prepare(task, trained, query)[0]))
@@ -70,7 +81,7 @@ def predict(task: VQAData, trained: Trained, query: Query) -> Rows:
     ]
 
 
-def _best(task: VQAData, model: Model, batch: Any) -> jax.Array:
+def _best(task: "VQA", model: Model, batch: Any) -> jax.Array:
     return model(model.encode(batch)).logits.argmax(-1)
 
 
@@ -87,7 +98,7 @@ def likeliest(trained: Trained, seen: Answered) -> Rows:
 
 
 def prepare(
-    task: VQAData, trained: Trained, query: OneQuestion
+    task: "VQA", trained: Trained, query: OneQuestion
 ) -> tuple[Any, NDArray[np.float32] | None]:
     """A batch of the one question, and its regions' boxes if they are known."""
     if not tokenize(query.question or ""):
@@ -98,7 +109,7 @@ def prepare(
     if unknown := [word for word, token in pairs if token == UNKNOWN]:
         say(f"The run does not know these words: {', '.join(unknown)}.")
     path, boxes = Path(name).expanduser(), None
-    if task._reads_images and path.suffix.lower() == ".npy":
+    if reads_images(task) and path.suffix.lower() == ".npy":
         features = _read_features(path, trained.info)
     else:
         question = Question(text, image_key(name), (), "", "other", "")
@@ -109,9 +120,9 @@ def prepare(
     return {"tokens": tokens, "regions": features[None], "region_mask": mask}, boxes
 
 
-def _named_image(task: VQAData, trained: Trained, question: Question, name: str) -> Regions:
+def _named_image(task: "VQA", trained: Trained, question: Question, name: str) -> Regions:
     """The regions of the file of this name, or else of the stored image that it stands for."""
-    if not task._reads_images:
+    if not reads_images(task):
         return _stored(task, trained, [question])
     if not name:
         raise InputError(
@@ -128,20 +139,20 @@ def _named_image(task: VQAData, trained: Trained, question: Question, name: str)
     return regions
 
 
-def _tokens(task: VQAData, info: dict[str, Any], texts: list[str]) -> NDArray[np.int32]:
+def _tokens(task: "VQA", info: dict[str, Any], texts: list[str]) -> NDArray[np.int32]:
     lengths = [len(tokenize(text)) for text in texts]
     if cut := sum(length > task.max_words for length in lengths):
         say(f"{cut:,} questions are cut to {task.max_words} words, as in training.")
     return encode_words(texts, info["words"], min(max(*lengths, 1), task.max_words))
 
 
-def _from_file(task: VQAData, info: dict[str, Any], path: Path) -> Regions:
+def _from_file(task: "VQA", info: dict[str, Any], path: Path) -> Regions:
     if info["source"] not in ("resnet18", "scratch"):
         raise InputError(
             f"The run learned from {info['source']} features, which cvljax cannot make from "
             f"{path}. Give --image a .npy file of features, or the id of an image in the data."
         )
-    return task._encode_images({image_key(path.name): File(path)})[0]
+    return encode_images(task, {image_key(path.name): File(path)})[0]
 
 
 def _read_features(path: Path, info: dict[str, Any]) -> NDArray[np.float32]:
@@ -161,12 +172,12 @@ def _read_features(path: Path, info: dict[str, Any]) -> NDArray[np.float32]:
     return features.astype(np.float32)
 
 
-def _stored(task: VQAData, trained: Trained, questions: list[Question]) -> Regions:
+def _stored(task: "VQA", trained: Trained, questions: list[Question]) -> Regions:
     """The regions of the questions' images, from the run's data or --images."""
-    if not task._reads_images:
+    if not reads_images(task):
         return one_blank_region({"": questions})
     if (root := task.images or trained.data) is None:
-        regions = task._read(None, for_training=False)[1]
+        regions = read(task, None, for_training=False)[1]
         if missing := [q.image for q in questions if q.image not in regions.index]:
             last = len(regions.index) - 1
             raise InputError(f"The generated images are 0 to {last}, which {missing[0]} is not.")
@@ -174,6 +185,6 @@ def _stored(task: VQAData, trained: Trained, questions: list[Question]) -> Regio
     if not root.exists():
         raise InputError(f"{root} does not exist. Say where the images are now, with --images.")
     with find_files(root) as files:
-        regions, source = task._read_regions(root, files, {"": questions})
+        regions, source = read_regions(task, root, files, {"": questions})
     require_same_regions(trained.info, source, regions.width, root)
     return regions

@@ -1,15 +1,27 @@
 """Visual question answering, as in Abbasnejad et al. (2020) and beyond."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import Any, ClassVar, Literal
 
+import optax
+from flax import nnx
+from jax import Array
+
+from cvljax import counterfactual as cf
+from cvljax._io.errors import InputError
+from cvljax._io.storage import Location
 from cvljax.report import Section
-from cvljax.tasks._optimized import Optimized
-from cvljax.tasks.vqa import _audit, _explain, _predict
-from cvljax.tasks.vqa._loss import VQALoss
-from cvljax.train import Trained
-from cvljax.train._task import Rows
+from cvljax.tasks._interventions import InterventionSettings, check_interventions, first_state
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
+from cvljax.tasks.vqa import _audit, _data, _explain, _loss, _predict
+from cvljax.tasks.vqa._methods import METHODS, check_method
+from cvljax.tasks.vqa._model import Model
+from cvljax.train import Data, Output, Step, Trained
+from cvljax.train._task import Rows, as_path, require_positive, require_range
 
 # 30 epochs of VQA-CP v2's 438,000 questions, less the twentieth that is held out.
 _PAPER = {
@@ -37,10 +49,11 @@ _PAPER = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class VQA(Optimized, VQALoss):
+class VQA(OptimizerSettings, InterventionSettings):
     """Answer questions about images without leaning on the question alone."""
 
     name: ClassVar[str] = "vqa"
+    methods, method_help, method_settings = list_methods(METHODS)
     select: ClassVar[str] = "accuracy"
     maximize: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -86,6 +99,120 @@ class VQA(Optimized, VQALoss):
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     max_gradient_norm: float = 0.25
     """Longer gradients are scaled down to this."""
+
+    # The data.
+    images: Path | None = None
+    """A folder or zip with the images or the bottom-up TSV, if they are not under --data."""
+    encoder: Literal["resnet18", "scratch"] = "resnet18"
+    """How plain images become regions: a pretrained ResNet-18, or a small trained encoder."""
+    weights: Path | None = None
+    """A local model.safetensors for the ResNet-18, in place of the download."""
+    image_size: int = 160
+    """The side that plain images are scaled to. Each 32 pixels give one row of regions."""
+    blind: bool = False
+    """Give the same network one constant region in place of the image."""
+    held_out: float = 0.1
+    """The share of the training images for a val or test split that the files lack."""
+    regroup: bool = False
+    """Pool the given splits and make new ones that share no image."""
+    max_words: int = 16
+    """The words of a question that are read. A note counts the questions that are longer."""
+    min_word_count: int = 2
+    """Rarer training words become the unknown word."""
+    min_answer_count: int = 2
+    """Rarer training answers cannot be predicted, and count as mistakes."""
+    glove: Path | None = None
+    """A file of word vectors, in GloVe's text format, for the embeddings to start from."""
+    fraction: float = 1.0
+    """The share of the training images to learn from, with all their questions."""
+    examples: int = 12_000
+    """How many training questions to generate when there is no data folder."""
+    noise: float = 0.42
+    """The deviation of the noise on a generated region, whose signal is 1."""
+    bias: float | None = 0.8
+    """How often a generated question has its favourite answer; None for no favourite."""
+
+    # The network.
+    model: Literal["updn", "pythia", "question-only"] = "updn"
+    """The network."""
+    attention: Literal["softmax", "sparsemax", "latent-region", "latent-set"] = "softmax"
+    """A weighted mean of the regions, or an exact sum over which one, or which few, are seen."""
+    budget: int = 3
+    """latent-set: the most regions in a set."""
+    hidden: int = 128
+    """The width of the GRU and of UpDn's joint layers."""
+    fusion: int = 192
+    """The width of Pythia's joint layers."""
+    embedding: int = 64
+    """The width of a word embedding. With --glove it is that file's."""
+    region_width: int = 64
+    """Regions are first projected to this width, which saves time; 0 keeps theirs."""
+    region_dropout: float | None = None
+    """The dropout rate of the regions' features; by default 0.6 for the ResNet's, else 0."""
+    attention_dropout: float = 0.0
+    """The dropout rate before the attention scores."""
+    dropout: float = 0.5
+    """The dropout rate before the answer scores."""
+    answer_loss: Literal["softmax", "sigmoid"] = "softmax"
+    """Cross-entropy over the answers, or the paper's sum of binary ones, which starts slower."""
+
+    # The methods.
+    strength: float | None = None
+    """How hard discount (0.75), randimg (1), product (0.5), lmh (0.03) or q-adv (0.1) presses."""
+    partners: int = cf.Discount.partners
+    """discount: counterfactual images per question."""
+    entropy_weight: float = 0.1
+    """q-adv: the weight of the difference of entropies."""
+    intervene_on: Literal["both", "question", "image"] = "both"
+    """counterfactual, posterior and mixup: what is mixed with a partner."""
+    mix: Literal["words", "encoding"] = "words"
+    """Where a question is mixed. After the GRU, the ascent need not run it again."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        counts = ("max_words", "min_word_count", "min_answer_count", "examples")
+        require_positive(self, "image_size", "held_out", *counts)
+        require_range(self, 0, 1, "held_out")
+        require_range(self, 0, math.inf, "noise")
+        if not 0 < self.fraction <= 1 or not 0 <= (self.bias or 0) <= 1:
+            raise InputError("fraction must be in (0, 1], and bias in [0, 1].")
+        if self.image_size % _data.CELL:
+            raise InputError(
+                f"image_size must be a multiple of {_data.CELL}, not {self.image_size}."
+            )
+        require_positive(self, "budget", "hidden", "fusion", "embedding")
+        require_range(self, 0, math.inf, "region_width")
+        require_range(self, 0, 1, "attention_dropout", "dropout")
+        if self.region_dropout is not None:
+            require_range(self, 0, 1, "region_dropout")
+        if self.model == "question-only" and self.attention != "softmax":
+            raise InputError("The question-only model attends to nothing. Leave --attention out.")
+        require_positive(self, "partners")
+        given = () if self.strength is None else ("strength",)
+        require_range(self, 0, math.inf, "entropy_weight", *given)
+        check_optimizer(self)
+        check_interventions(self, METHODS)
+
+    def check(self, path: Path | None) -> None:
+        check_method(self)
+
+    def load(self, path: Location | None, info: dict[str, Any] | None) -> Data:
+        return _data.load(self, as_path(path), info)
+
+    def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Model:
+        return _loss.build(self, info, rngs)
+
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self)
+
+    def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
+        return first_state(self)
+
+    def loss(self, model: Model, batch: Any, step: Step) -> Output:
+        return _loss.loss(self, model, batch, step)
+
+    def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
+        return _loss.evaluate(self, model, batch)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
         if "val" not in splits:

@@ -1,0 +1,24 @@
+"""The settings that choose among the files and records under `--data`."""
+
+import dataclasses
+from pathlib import Path
+
+from cvljax.train import Task
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TableSettings(Task):
+    """For the tasks that read tables. Both may move, since the fingerprint guards what is read."""
+
+    where: tuple[str, ...] = dataclasses.field(default=(), metadata={"movable": True})
+    """Keep only a table's records that match each COLUMN=VALUE, such as q_lang=en."""
+    columns: tuple[str, ...] = dataclasses.field(default=(), metadata={"movable": True})
+    """The columns that have no usual name, as ROLE=COLUMN, such as text=tweet label=stars."""
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class NaturalSettings(Task):
+    """For the tasks that can score a further file."""
+
+    natural: Path | None = None
+    """A file or folder to score as a further test split, named natural. It chooses nothing."""
