@@ -34,7 +34,7 @@ def in_core(item):
 
 def settings(item):
     """How a CPU would optimise an accelerator's code matters to nobody, and takes long."""
-    foreign = jax.default_backend() == "cpu" and "accelerator" in item.nodeid
+    foreign = jax.default_backend() == "cpu" and bool(item.get_closest_marker("in_step"))
     return in_core(item), in_core(item) and not foreign
 
 
@@ -53,6 +53,8 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if in_core(item):
         item.add_marker("core")
+    if hasattr(item, "callspec") and item.callspec.params.get("style") == "accelerator":
+        item.add_marker("in_step")
 
 
 def pytest_collection_modifyitems(items):

@@ -26,12 +26,12 @@ _LOST_DEVICE = re.compile(r"CUDA_ERROR_(ILLEGAL_|LAUNCH_FAILED|MISALIGNED)")
 
 
 def priority(item: pytest.Item) -> tuple[bool | int, ...]:
-    """The core's tests stay together, since each change of settings empties JAX's caches."""
+    """Tests with the same settings stay together, since each change empties JAX's caches."""
     folder = Path(item.nodeid.partition("::")[0]).parent.name
     marks = {mark.name for mark in item.iter_markers()}
     place = _FIRST.index(folder) if folder in _FIRST else len(_FIRST)
     late = bool(marks & {"slow", "installed"})
-    return folder in _LAST, late, "wide" in marks, "core" not in marks, place
+    return folder in _LAST, late, "wide" in marks, "core" not in marks, "in_step" in marks, place
 
 
 def judge(reports: list[Any], lacking: list[str]) -> Row:

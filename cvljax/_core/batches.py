@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,8 +13,16 @@ from cvljax._core.loops import TILE, Loops, call_kernel, fits_a_kernel, flat_bat
 from cvljax._core.platforms import by_platform
 from cvljax._core.tracing import Axes, hoist, vary, varying_axes
 
-# The scratch of a group of examples. An H100 reads this much in the time of 30 kernel launches.
+# The scratch of a group of examples. A smaller group saves memory, and launches more kernels.
 _GROUP_BYTES = 2**28
+
+
+class Trial(NamedTuple):
+    """An algorithm in less space."""
+
+    fn: Callable[[Loops, Any, Array], tuple[Any, Array]]
+    """Takes an example and its scratch, and gives a result and whether that stands."""
+    scratch: jax.ShapeDtypeStruct
 
 
 def each_example(
@@ -24,7 +32,7 @@ def each_example(
     *,
     longest: int | None,
     scratch: jax.ShapeDtypeStruct | None = None,
-    trial: Callable[[Loops, Any], tuple[Any, Array]] | None = None,
+    trial: Trial | None = None,
 ) -> Any:
     """Apply `fn(loops, example)` across the leading axes `batch` of every leaf of `args`.
 
@@ -38,8 +46,8 @@ def each_example(
         scratch: Describes a square matrix that is too large to clear for every example. `fn` takes
             it as a third argument, and returns it after its result. Where rows are read one at a
             time, it has a spare row, and holds whatever the last example left.
-        trial: `fn` in less space: it gives a result, and whether that stands. Examples that run in
-            step all take the trial, and only those that fail it get `scratch`, a group at a time.
+        trial: Examples that run in step all take it, and only those that fail it get `scratch`,
+            a group at a time.
     """
     axes = varying_axes(args)
 
@@ -70,15 +78,16 @@ def _in_turn(fn: Callable[..., Any], loops: Loops, scratch: Any, args: Any) -> A
 def _in_step(fn: Callable[..., Any], axes: Axes, scratch: Any, trial: Any, args: Any) -> Any:
     loops = Loops(None, axes)
 
+    def blank(like: jax.ShapeDtypeStruct) -> Any:
+        return vary(jnp.zeros(like.shape, like.dtype), axes)
+
     @jax.vmap
     def in_full(one: Any) -> Any:
-        if scratch is None:
-            return fn(loops, one)
-        return fn(loops, one, vary(jnp.zeros(scratch.shape, scratch.dtype), axes))[0]
+        return fn(loops, one) if scratch is None else fn(loops, one, blank(scratch))[0]
 
     if trial is None:
         return in_full(args)
-    results, stands = jax.vmap(functools.partial(trial, loops))(args)
+    results, stands = jax.vmap(lambda one: trial.fn(loops, one, blank(trial.scratch)))(args)
     if not stands.size:
         return results
     fitting = _GROUP_BYTES // (math.prod(scratch.shape) * scratch.dtype.itemsize)

@@ -11,7 +11,7 @@ from jax.custom_derivatives import SymbolicZero
 T = TypeVar("T")
 
 
-def by_platform(fn: Callable[[bool, Any], T], args: Any) -> T:
+def tuned_for_platform(fn: Callable[[bool, Any], T], args: Any) -> T:
     """`fn(is_cpu, args)`, where only speed may depend on `is_cpu`. `fn` closes over no tracer.
 
     The platform is the one that is compiled for, but under differentiation the default backend.

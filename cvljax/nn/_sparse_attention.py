@@ -22,7 +22,7 @@ from cvljax.nn._attention_blocks import (
     attend_in_blocks,
     block_rows,
 )
-from cvljax.nn._platforms import by_platform
+from cvljax.nn._platforms import tuned_for_platform
 
 P = ParamSpec("P")
 
@@ -157,7 +157,9 @@ def sparse_attention(
     causal = is_causal and size > 1
     settings = Settings(fixed or 1.0, causal, dropout_rate, broadcast_dropout, precision, False)
     if long:
-        result = by_platform(functools.partial(_attend_long, settings, shape), (queries, keys))
+        result = tuned_for_platform(
+            functools.partial(_attend_long, settings, shape), (queries, keys)
+        )
     else:
         result, weights = attend(settings, shape[-1], queries, keys)
     spoiled = result.spoiled | (bad_query & result.seeing)

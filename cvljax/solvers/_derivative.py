@@ -21,7 +21,7 @@ from cvljax._core.loops import Loops, at, first_true, indices, sums
 from cvljax._core.tracing import keep_rule
 from cvljax.solvers import _face
 from cvljax.solvers._hull import factorise
-from cvljax.solvers._slots import allocation, resize, scratch, trial_capacity
+from cvljax.solvers._slots import allocation, resize, scratch, trial
 from cvljax.structures._polytopes.polytope import Polytope
 
 _MAX_PASSES = 12
@@ -84,11 +84,12 @@ def _respond(polytope: Polytope, loops: Loops, example: Any, inverse: Array) -> 
     return (end.moved, end.change[:capacity]), inverse
 
 
-def _respond_in(capacity: int, polytope: Polytope, loops: Loops, example: Any) -> tuple[Any, Array]:
+def _respond_in(
+    polytope: Polytope, capacity: int, loops: Loops, example: Any, inverse: Array
+) -> tuple[Any, Array]:
     """`_respond` from the first slots, and whether those are all that are in use."""
     (vertices, support), (tangent, bonus) = example
     first = (vertices[:capacity], support[:capacity]), (tangent, bonus[:capacity])
-    inverse = jnp.zeros((allocation(capacity),) * 2, bonus.dtype)
     (moved, change), _ = _respond(polytope, loops, first, inverse)
     return (moved, resize(change, len(support))), ~jnp.any(support[capacity:])
 
@@ -97,14 +98,13 @@ def _respond_in(capacity: int, polytope: Polytope, loops: Loops, example: Any) -
 def through_vertices(polytope: Polytope, support: tuple[Array, Array], pushes: Any) -> Any:
     """The `Response` of the mean and the probabilities."""
     *batch, capacity = support[1].shape
-    fewer = trial_capacity(capacity)
     return each_example(
         functools.partial(_respond, polytope),
         (support, pushes),
         tuple(batch),
         longest=max(allocation(capacity), polytope.encoding.width),
         scratch=scratch(capacity, pushes[0].dtype),
-        trial=functools.partial(_respond_in, fewer, polytope) if fewer else None,
+        trial=trial(functools.partial(_respond_in, polytope), capacity, pushes[0].dtype),
     )
 
 

@@ -311,12 +311,13 @@ def solve(plan: Plan, loops: Loops, example: Any, inverse: Array) -> tuple[Solut
     return finish(plan, loops, example[0], state), state.inverse
 
 
-def solve_in(capacity: int, plan: Plan, loops: Loops, example: Any) -> tuple[Solution, Array]:
+def solve_in(
+    plan: Plan, capacity: int, loops: Loops, example: Any, inverse: Array
+) -> tuple[Solution, Array]:
     """The solution from fewer slots than the plan's, and whether they never ran short."""
     (problem, budget, start), small = example, plan._replace(capacity=capacity)
     fits = start is None or ~jnp.any(start[1][capacity:] > 0)
     start = start and tuple(x[:capacity] for x in start)
-    inverse = jnp.zeros((small.size, small.size), problem.scores.dtype)
     state = _run(small, loops, (problem, jnp.where(fits, budget, 0), start), inverse)
     found = finish(small, loops, problem, state)
     vertices, probs = (resize(x, plan.capacity) for x in (found.vertices, found.probs))

@@ -4,6 +4,7 @@ They are allocated for the solver's capacity, but on a CPU only the first `used`
 touched, so an easy input does not pay for a hard one.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
+from cvljax._core.batches import Trial
 from cvljax._core.loops import TILE, Loops, put, whole_tiles, window
 
 T = TypeVar("T")
@@ -92,9 +94,10 @@ def scratch(capacity: int, dtype: Any) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct((allocation(capacity),) * 2, dtype)
 
 
-def trial_capacity(capacity: int) -> int | None:
-    """Slots that serve most examples, if they take less space. See `each_example`."""
-    return whole_tiles(capacity // 4) - 1 if capacity >= TILE else None
+def trial(fn: Callable[..., Any], capacity: int, dtype: Any) -> Trial | None:
+    """`fn(fewer, ...)` with about a quarter of the slots, if those take less space."""
+    fewer = whole_tiles(capacity // 4) - 1
+    return Trial(functools.partial(fn, fewer), scratch(fewer, dtype)) if capacity >= TILE else None
 
 
 def clear(loops: Loops, matrix: Array, slot: ArrayLike) -> Array:

@@ -16,7 +16,7 @@ from cvljax._core.tracing import vary, varying_axes
 from cvljax.solvers import _dual, _face, _iterate
 from cvljax.solvers._derivative import differentiable, through_face, through_vertices
 from cvljax.solvers._iterate import Plan, Solution
-from cvljax.solvers._slots import scratch, trial_capacity
+from cvljax.solvers._slots import scratch, trial
 from cvljax.solvers._solver import Solver
 from cvljax.structures._polytopes.polytope import Polytope, Problem
 
@@ -119,7 +119,6 @@ def _warm(plan: Plan, problem: Problem, outcomes: Array, probs: Array) -> tuple[
 def _mix(plan: Plan, problem: Problem, budget: Array, start: Any) -> Solution:
     batch, oracle = problem.bad.shape, plan.polytope.longest
     rows = plan.capacity if plan.solver._keeps_inverse else 0
-    fewer = trial_capacity(rows)
     found: Solution = each_example(
         functools.partial(_iterate.solve, plan),
         (
@@ -130,7 +129,7 @@ def _mix(plan: Plan, problem: Problem, budget: Array, start: Any) -> Solution:
         batch,
         longest=oracle and max(oracle, plan.longest),
         scratch=scratch(rows, problem.scores.dtype),
-        trial=functools.partial(_iterate.solve_in, fewer, plan) if fewer else None,
+        trial=trial(functools.partial(_iterate.solve_in, plan), rows, problem.scores.dtype),
     )
     return found
 

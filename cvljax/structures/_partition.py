@@ -76,5 +76,5 @@ def k_best_by_partition(
         jnp.zeros((k * size, size), jnp.int32),
         jnp.full(k * size, -jnp.inf, table.dtype),
     )
-    found = loops.up_to(1, jnp.int32(k), k, find_next, start)
+    found = loops.count(1, k, find_next, start)
     return found.outcomes, found.scores

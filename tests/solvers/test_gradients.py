@@ -111,32 +111,34 @@ def test_a_fresh_scorer_on_80_words_gets_exact_marginals_from_a_mixture_that_ove
     close(mixture.marginals.sum((1, 2)), lengths, atol=1e-3)
 
 
-@pytest.mark.wide
-@pytest.mark.parametrize(
-    ("structure", "shape"),
-    [
-        (DependencyTree(single_root=True), (20, 20)),
-        wide(TREE, (20, 20)),
-        wide(Matching(), (18, 20)),
-    ],
+@pytest.fixture(
+    scope="module",
+    params=[(DependencyTree(single_root=True), (20, 20)), (TREE, (20, 20)), (Matching(), (18, 20))],
     ids=["single root", "tree", "matching"],
 )
-def test_marginals_that_are_found_without_a_mixture_are_the_mixtures(structure, shape, style):
-    """With the mixture unused, the constraints finish the solve."""
-    rng = np.random.default_rng(0)
+def in_full(request):
+    """Problems and their whole mixtures, in this machine's style: the other would take minutes."""
+    (structure, shape), rng = request.param, np.random.default_rng(0)
     scales = np.repeat([0.2, 0.5, 1, 2], 12)[:, None, None]
     scores = rng.normal(size=(48, *shape))
     scores[::3] = rng.normal(size=(16, shape[0], 2)) @ rng.normal(size=(16, 2, 20)) / 2
     scores = np.where(rng.random(scores.shape) < 0.1, -np.inf, scales * scores).astype(np.float32)
     lengths = rng.integers(14, shape[0] + 1, 48)
     lengths = (lengths, lengths + 2) if structure == Matching() else lengths
+    whole = sparsemap(scores, structure, lengths=lengths, solver=ActiveSet(capacity=401))
+    return structure, scores, lengths, jax.device_get(whole)
+
+
+@pytest.mark.wide
+def test_marginals_that_are_found_without_a_mixture_are_the_mixtures(in_full, style):
+    """With the mixture unused, the constraints finish the solve."""
+    structure, scores, lengths, whole = in_full
 
     @jax.jit
     def alone(scores):
         mixture = sparsemap(scores, structure, lengths=lengths)
         return mixture.marginals, mixture.exact_marginals
 
-    whole = sparsemap(scores, structure, lengths=lengths, solver=ActiveSet(capacity=401))
     marginals, exact = alone(scores)
     assert whole.exact.all()
     assert exact.all()

@@ -14,7 +14,7 @@ from cvljax._core.loops import Loops, first_maxima, gather, indices
 from cvljax.structures._log_space import finite_or_zero
 from cvljax.structures._pointers import follow
 
-# The relaxations between two waits for the host. Most searches on 20 rows need no more.
+# The relaxations between two waits for the host. More would launch more kernels in vain.
 _RELAXATIONS = 6
 
 
