@@ -1,7 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+UV := $(BIN)/uv pip install --quiet --python $(BIN)/python -c constraints.txt
+# uv is minutes quicker, but does not read pip's settings, such as a mirror.
+install = @echo "Installing in $(VENV)"; ($(PIP) uv && $(UV) $(2) $(1)) || $(PIP) $(1)
 
 .PHONY: demo test test-rest test-slow test-all test-versions gpu-check docs notebooks lint clean
 
@@ -47,11 +50,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(INSTALL) --no-compile -e .
+	$(call install,-e .)
 	touch $@
 
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	@# uv is minutes quicker, but does not read pip's settings, such as a mirror.
-	($(INSTALL) uv && $(BIN)/uv pip install --quiet --compile-bytecode --python $(BIN)/python \
-		-c constraints.txt -e '.[dev]') || $(INSTALL) -e '.[dev]'
+	$(call install,-e '.[dev]',--compile-bytecode)
 	touch $(VENV)/.installed $@

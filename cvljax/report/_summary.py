@@ -78,7 +78,7 @@ def as_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
     return Table(title, list(rows[0]), [list(map(cell, row.values())) for row in rows])
 
 
-def _cell(figure: dict[str, Any] | None) -> str:
+def figure_text(figure: dict[str, Any] | None) -> str:
     if figure is None:
         return ""
     if figure["mean"] is None:
@@ -96,7 +96,7 @@ def tables(summary: dict[str, Any]) -> list[Table]:
     names = sorted(found, key=lambda name: (name == "loss", name))
 
     def row(label: str, method: str, name: str) -> list[str]:
-        return [label, *(_cell(methods[method].get(split, {}).get(name)) for split in splits)]
+        return [label, *(figure_text(methods[method].get(split, {}).get(name)) for split in splits)]
 
     if len(methods) == 1:
         (method,) = methods
