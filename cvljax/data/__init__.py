@@ -2,5 +2,6 @@
 
 from cvljax.data._fetch.download import download
 from cvljax.data._prepare import prepare
+from cvljax.data._reading import Selection as Selection
 
 __all__ = ["download", "prepare"]

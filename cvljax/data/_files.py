@@ -20,6 +20,7 @@ from cvljax._io.errors import InputError
 from cvljax.data import _limits
 from cvljax.data._archives import FORMAT_ERRORS, is_tar, unpack
 from cvljax.data._cache import cached
+from cvljax.data._split_names import split_of as split_of
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -28,17 +29,6 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 _READ_ERRORS = (OSError, *FORMAT_ERRORS)
 _CHUNK = 2**24
-_SPLIT_WORDS = {
-    **dict.fromkeys(("train", "training"), "train"),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "trial"), "val"),
-    **dict.fromkeys(("test", "testing", "eval"), "test"),
-}
-
-
-def split_of(name: str) -> str | None:
-    """The first of train, val and test that the name mentions."""
-    words = re.findall(r"[a-z]+", name.lower())
-    return next((_SPLIT_WORDS[word] for word in words if word in _SPLIT_WORDS), None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -231,9 +221,13 @@ def find_files(root: Path) -> Iterator[list[File]]:
         yield files
 
 
+def rivals(files: Sequence[File], role: str) -> InputError:
+    listed = "".join(f"\n  {file}" for file in files[:6])
+    return InputError(f"Different files could be {role}. Give a folder with one of:{listed}")
+
+
 def only(files: Sequence[File], role: str) -> File:
     """The one file for `role`. Copies, such as a download beside its unpacked form, are one."""
     if len(files) > 1 and len({file.digest() for file in files}) > 1:
-        listed = "".join(f"\n  {file}" for file in files[:6])
-        raise InputError(f"Different files could be {role}. Give a folder with one of:{listed}")
+        raise rivals(files, role)
     return files[0]

@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 T = TypeVar("T")
 S = TypeVar("S", bound=Sized)
 
+OVERLAP = "examples are in the training split too"
+
 
 def shared_by(identify: Callable[[T], Hashable]) -> Callable[[list[T], list[T]], int]:
     def count(examples: list[T], train: list[T]) -> int:
@@ -23,17 +25,20 @@ def complete_splits(
     splits: dict[str, S],
     hold_out: Callable[[S], tuple[S, S]],
     count_shared: Callable[[S, S], int],
-    overlap: str = "examples are in the training split too",
+    overlap: str = OVERLAP,
+    *,
+    keep_val: bool = False,
 ) -> list[str]:
     """Add val and test where they are missing, and put the splits in order. Returns notes.
 
     `hold_out` gives the rest and the held-out part. `overlap` describes the examples of a given
-    split that `count_shared` finds in the training split.
+    split that `count_shared` finds in the training split. Without test data a given val split
+    serves as test, unless `keep_val`.
     """
     notes: list[str] = []
     if "train" not in splits:
         return notes
-    if "test" not in splits and "val" in splits:
+    if "test" not in splits and "val" in splits and not keep_val:
         splits["test"] = splits.pop("val")
         notes.append("With no test data, the given validation split serves as test.")
     train = splits["train"]
@@ -42,6 +47,9 @@ def complete_splits(
             splits["train"], splits[name] = hold_out(splits["train"])
             notes.append(f"{name} is {len(splits[name]):,} examples of the training split.")
         elif shared := count_shared(splits[name], train):
+            notes.append(f"{shared:,} {name} {overlap}.")
+    for name in [name for name in splits if name not in ("train", "val", "test")]:
+        if shared := count_shared(splits[name], splits["train"]):
             notes.append(f"{shared:,} {name} {overlap}.")
     for name in dict.fromkeys(("train", "val", "test", *splits)):
         splits[name] = splits.pop(name)

@@ -14,7 +14,9 @@ import numpy as np
 
 from cvljax._io.errors import InputError, first_line
 from cvljax._io.terminal import progress_bar
-from cvljax.data._files import File, split_of
+from cvljax.data._files import File
+from cvljax.data._reading import Reading
+from cvljax.data._split_names import mention, settle_eval
 from cvljax.data._tfds.tfrecord import TFRecords
 
 FORMAT = 1
@@ -91,12 +93,13 @@ def _reading(what: object) -> Iterator[None]:
 class Shards:
     """One split's records."""
 
-    def __init__(self, builder: Any, name: str, folder: Path) -> None:
+    def __init__(self, builder: Any, names: Sequence[str], folder: Path) -> None:
         from tensorflow_datasets.core.example_parser import ExampleParserNp
 
-        self.place, info = f"{folder}, split {name}", builder.info
+        name, info = "+".join(names), builder.info
+        self.place = f"{folder}, split {name}"
         with _reading(self.place):
-            paths = [folder / file for file in info.splits[name].filenames]
+            paths = [folder / file for each in names for file in info.splits[each].filenames]
             if missing := [path for path in paths if not path.is_file()]:
                 raise InputError(f"{missing[0]} is missing.")
             stamps = json.dumps([File(path).stamp for path in paths])
@@ -107,7 +110,7 @@ class Shards:
             else:
                 raw = library().decode.DeserializeMethod.RAW_BYTES
                 self._records = builder.as_data_source(split=name, deserialize_method=raw)
-            self.size, listed = len(self._records), info.splits[name].num_examples
+            self.size, listed = len(self._records), sum(info.splits[n].num_examples for n in names)
         if self.size != listed:
             raise InputError(f"{self.place} has {self.size:,} records, but should have {listed:,}.")
 
@@ -175,8 +178,8 @@ class StoredImage:
 
 
 class Prepared:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
+    def __init__(self, folder: Path, reading: Reading | None = None) -> None:
+        self.folder, self._reading = folder, reading or Reading(folder)
         with _reading(folder):
             path = folder / "metadata.json"
             metadata = json.loads(path.read_bytes()) if path.exists() else {}
@@ -245,21 +248,43 @@ class Prepared:
             notes.append(f"{shards.place}: {lost:,} records have no label, and are left out.")
 
     def splits(self, *others: str) -> dict[str, Shards]:
-        """Train, val and test, and any `others`. Further splits, such as extra, are not read."""
+        """Train, val and test, and any `others`.
+
+        Splits such as validation_matched and validation_mismatched are joined, unless there is a
+        plain one too. A note names those that are not read.
+        """
         names, found = sorted(self._builder.info.splits), {}
-        for ours in ("train", "val", "test", *others):
-            fitting = [name for name in names if (split_of(name) or name) == ours]
-            fitting = [name for name in fitting if re.fullmatch("[a-z]+", name)] or fitting
-            if len(fitting) > 1:
-                raise InputError(f"In {self.folder}, {' and '.join(fitting)} could each be {ours}.")
-            if fitting:
-                found[ours] = Shards(self._builder, fitting[0], self.folder)
+        ours = {name: mention(name) or name for name in names}
+        ours |= {name: settle_eval(ours.values()) for name in names if ours[name] == "eval"}
+        for split in ("train", "val", "test", *others):
+            fitting = [name for name in names if ours[name] == split]
+            plain = [name for name in fitting if re.fullmatch("[a-z]+", name)]
+            if len(plain) > 1 or (split == "train" and not plain and len(fitting) > 1):
+                raise InputError(
+                    f"In {self.folder}, {' and '.join(fitting)} could each be {split}."
+                )
+            if fitting := plain or fitting:
+                found[split] = Shards(self._builder, fitting, self.folder)
+                self._reading.sources.setdefault(split, found[split].place)
+                ours |= dict.fromkeys(fitting, "")
+        if unread := [name for name in names if ours[name]]:
+            note = f"Not used: the split {', '.join(unread)} of {self.folder}."
+            self._reading.notes += [note] * (note not in self._reading.notes)
         if not found:
             raise InputError(f"{self.folder} has no train, validation or test split, only {names}.")
         return found
 
 
-def find_prepared(files: Sequence[File]) -> Prepared | None:
+def open_prepared(reading: Reading) -> Prepared | None:
+    """The TFDS data set that is being read, if it is one."""
+    files = [file for file in reading.files if file not in reading.natural]
+    if prepared := find_prepared(files, reading):
+        reading.use(file for file in files if file.path.parent == prepared.folder)
+        reading.skip(filter(reading.is_open, files), "it is one of TFDS's downloads")
+    return prepared
+
+
+def find_prepared(files: Sequence[File], reading: Reading | None = None) -> Prepared | None:
     """The TFDS data set among these files, if there is one."""
     described = (f for f in files if f.name == "dataset_info.json")
     marked = {(f.path, f.member) for f in files if f.name == "features.json"}
@@ -282,4 +307,4 @@ def find_prepared(files: Sequence[File]) -> Prepared | None:
                 f"There is both a TFDS data set, {folders[0]}, and other files, such as {file}. "
                 "Give a folder with only the one or the others."
             )
-    return Prepared(folders[0])
+    return Prepared(folders[0], reading)

@@ -1,7 +1,6 @@
 """Feature vectors with one label each, and the split that a file's path names."""
 
 import collections
-import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,8 +11,9 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax.data._files import File
+from cvljax.data._split_names import split_of
 
-_SPLIT_WORD = re.compile(r"[xy]?(train|val|dev|test)(?:ing|id|idation)?(?:[xy]|set|data|images)?")
+split_in = split_of
 
 
 class Labelled(NamedTuple):
@@ -25,17 +25,6 @@ def parts_below(file: File, root: Path) -> list[str]:
     """The folders between `root` and the file, and then its name."""
     inside = file.path.relative_to(root if root.is_dir() else root.parent).parts
     return [*inside, *(file.member.split("/") if file.member else ())]
-
-
-def words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
-
-
-def split_in(name: str) -> str | None:
-    """The split that a name mentions. With several, as in train_val, it is for training."""
-    matches = filter(None, map(_SPLIT_WORD.fullmatch, words(name)))
-    found = {match[1].replace("dev", "val") for match in matches}
-    return next((split for split in ("train", "test", "val") if split in found), None)
 
 
 def split_named(parts: Iterable[str]) -> str:

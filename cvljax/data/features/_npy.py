@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax.data._files import File, only
-from cvljax.data.features._labelled import Labelled, by_split, pair, words
+from cvljax.data._split_names import words
+from cvljax.data.features._labelled import Labelled, by_split, pair
 
 _LABEL_WORD = re.compile(r"(label|target|class|concept|category)(e?s)?|y(train|val|test)?")
 _TITLE = 10

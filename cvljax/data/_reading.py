@@ -1,0 +1,287 @@
+"""One reading of a data folder: which files give which split, and what became of the rest."""
+
+import collections
+import contextlib
+import dataclasses
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from pathlib import Path
+from typing import TypeVar
+
+from cvljax._io.errors import InputError
+from cvljax.data import _split_names as names
+from cvljax.data._files import File, find_files, rivals
+from cvljax.data._hold_out import OVERLAP, complete_splits
+
+S = TypeVar("S", bound=Sized)
+
+NATURAL = "natural"
+TABLES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson")
+_OTHER_TABLES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".feather")
+_NO_DATA = re.compile(
+    r"readme|licen[cs]e|(?<![a-z])(pred(iction)?|result|metric|submission|log)s?\b"
+)
+_LISTED = 3
+
+
+@dataclasses.dataclass(frozen=True)
+class Selection:
+    """What the user's flags say about the data."""
+
+    where: Sequence[str] = ()
+    """Each is COLUMN=VALUE."""
+    natural: Path | None = None
+    columns: Sequence[str] = ()
+    """Each is ROLE=NAME."""
+
+
+class Reading:
+    """The files under `root`, and the account of what was done with each.
+
+    Attributes:
+        files: All of them.
+        natural: Those of them that --natural names.
+        notes: What readers and tasks have to say, for `finish`.
+        sources: Where each split comes from, in words.
+        named: Whether a name or a column gave a split.
+        read_table: Whether --where and --columns had a table to apply to.
+    """
+
+    def __init__(
+        self,
+        root: Path,
+        files: Sequence[File] = (),
+        selection: Selection = Selection(),
+        natural: Sequence[File] = (),
+    ) -> None:
+        self.root, self.selection = root, selection
+        self.files = [*files, *natural]
+        self.notes: list[str] = []
+        self.sources: dict[str, str] = {}
+        self.named = self.read_table = False
+        self.natural = set(natural)
+        self._given: dict[str, dict[File, None]] = collections.defaultdict(dict)
+        self._used: set[File] = set()
+        self._skipped: dict[File, str] = {}
+        self._doubts: dict[File, str] = {}
+        self._dropped: dict[str, tuple[int, str]] = {}
+        self._depth = len((root if root.is_dir() else root.parent).parts)
+
+    def path_of(self, file: File) -> list[str]:
+        """The folders and archives between the root and the file, and then its name."""
+        depth = self._depth
+        if file in self.natural:
+            depth = len(Path(self.selection.natural or "").parent.parts)
+        return [*file.path.parts[depth:], *(file.member.split("/") if file.member else ())]
+
+    def is_open(self, file: File) -> bool:
+        """Whether it has been neither used nor skipped."""
+        return file not in self._used and file not in self._skipped
+
+    def by_split(
+        self, files: Iterable[File], *, ignore: int = 0, others: Sequence[str] = ()
+    ) -> dict[str | None, list[File]]:
+        """The files under the split that their path names, or under `None`.
+
+        Args:
+            files: Those that hold examples.
+            ignore: How many names at the end of a path say nothing about its split.
+            others: Further splits, which a file's own name may give.
+        """
+        mentions: dict[File, str | None] = {}
+        for file in files:
+            path = self.path_of(file)
+            own = next((name for name in others if name in names.words(path[-1])), None)
+            found = names.mention_in_path(path[: max(len(path) - ignore, 0)]) or own
+            mentions[file] = NATURAL if file in self.natural else found
+        evaluation, groups = names.settle_eval(mentions.values()), collections.defaultdict(list)
+        for file, found in mentions.items():
+            groups[evaluation if found == "eval" else found].append(file)
+        self.named |= bool(groups.keys() - {None, NATURAL})
+        return dict(groups)
+
+    def choose(self, files: Iterable[File], *, others: Sequence[str] = ()) -> dict[str, list[File]]:
+        """Each split's files in order, marked as used. Unnamed ones are train if no other is."""
+        chosen = {}
+        for split, own in self.parts_by_split(files, others).items():
+            self.use(own, split or "train")
+            chosen[split or "train"] = own
+        return chosen
+
+    def parts_by_split(
+        self, files: Iterable[File], others: Sequence[str] = ()
+    ) -> dict[str | None, list[File]]:
+        """As `by_split`, without the files that must not be read. Rival versions are refused."""
+        files = list(files)
+        if natural := {file.digest() for file in files if file in self.natural}:
+            copies = [f for f in files if f not in self.natural and f.digest() in natural]
+            self.skip(copies, "it is a copy of --natural")
+            files = [file for file in files if file not in copies]
+        groups = self.by_split(files, others=others)
+        if "train" in groups:
+            self.skip(groups.pop(None, ()), "its name gives no split, and another is named train")
+        order = [s for s in (None, "train", "val", "test", *others, NATURAL) if s in groups]
+        return {split: self._parts(groups[split], split) for split in order}
+
+    def _parts(self, files: list[File], split: str | None) -> list[File]:
+        if len(files) > 1:
+            distinct: dict[str, File] = {}
+            for file in files:
+                if (first := distinct.setdefault(file.digest(), file)) is not file:
+                    self.skip([file], f"it is a copy of {self.describe([first])}")
+            # SNLI and MultiNLI have each split in both formats.
+            fuller = {names.stem(f.name) for f in files if f.name.endswith(".jsonl")}
+            twins = [f for f in files if f.name.endswith(".txt") and names.stem(f.name) in fuller]
+            self.skip(twins, "the .jsonl file of that name is read")
+            files = [file for file in distinct.values() if file not in twins] or files[:1]
+            files.sort(key=lambda file: names.in_order("/".join(self.path_of(file))))
+        paths = list(map(self.path_of, files))
+        if len(files) > 1 and split != NATURAL:
+            numbered = split is not None or names.are_shards([path[-1] for path in paths])
+            if not (numbered and names.are_parts(paths)):
+                raise rivals(files, f"the {split or 'train'} split")
+        if counts := names.missing_shards([path[-1] for path in paths]):
+            raise InputError(f"{files[0]} is one of {counts[1]} parts, but there are {counts[0]}.")
+        return files
+
+    def use(self, files: Iterable[File], split: str | None = None) -> None:
+        """Mark files as read, and as a source of `split`."""
+        self._used.update(files := list(files))
+        if split is not None and files:
+            self._given[split].update(dict.fromkeys(files))
+
+    def skip(self, files: Iterable[File], why: str) -> None:
+        """Mark files as left out on purpose. `why` is a clause about one file."""
+        self._skipped.update(dict.fromkeys(files, why))
+
+    def doubt(self, file: File, why: str) -> None:
+        """Remember why a file that looks like data cannot be read, in case that matters."""
+        self._doubts[file] = why
+
+    def drop(self, place: str, why: str) -> None:
+        """Count a row that is left out. `why` is a clause about one row."""
+        count, first = self._dropped.get(why, (0, place))
+        self._dropped[why] = count + 1, first
+
+    def describe(self, files: Sequence[File]) -> str:
+        """A few files by name, and more by their folders."""
+        paths = list(map(self.path_of, files))
+        if len(paths) <= _LISTED:
+            return _listed(["/".join(path) for path in paths])
+        for depth in range(max(map(len, paths)), 0, -1):
+            folders = list(dict.fromkeys("/".join(path[:-1][:depth]) for path in paths))
+            if len(folders) <= _LISTED:
+                break
+        places = _listed([f"{folder}/" if folder else str(self.root) for folder in folders])
+        return f"{len(paths):,} files in {places} (such as {paths[0][-1]})"
+
+    def _why_unread(self, file: File) -> str | None:
+        """For a file that may hold examples."""
+        if _NO_DATA.search(file.name.replace("_", " ")):
+            return None
+        if file.name.endswith(_OTHER_TABLES):
+            return 'its format is not read. Save it as CSV (in Excel, "CSV UTF-8") or JSON Lines'
+        otherwise = "it is not in a format that this task reads"
+        return self._doubts.get(file, otherwise if file.name.endswith(TABLES) else None)
+
+    def nothing(self, wanted: str) -> InputError:
+        """The error for a folder without any examples. It names the files that came close."""
+        close = [f for f in self.files if f in self._doubts or f.name.endswith(_OTHER_TABLES)]
+        causes = {f: why for f in close if (why := self._why_unread(f))} | self._skipped
+        listed = "".join(f"\n  {file}: {why}." for file, why in list(causes.items())[:6])
+        return InputError(f"{self.root} has no usable file. Expected {wanted}.{listed}")
+
+    def check(self) -> None:
+        """Refuse to go on without a file that seems to hold a split, or a part of one."""
+
+        def series(file: File) -> tuple[str, ...]:
+            return tuple(re.sub(r"\d+", "0", name.lower()) for name in self.path_of(file))
+
+        causes = {f: why for f in self.files if self.is_open(f) and (why := self._why_unread(f))}
+        given = {*self._given, *self.sources}
+        for file, why in causes.items():
+            split = names.mention_in_path(self.path_of(file))
+            split = NATURAL if file in self.natural else split
+            split = names.settle_eval(given) if split == "eval" else split
+            if split is None:
+                continue
+            if split not in given or series(file) in map(series, self._given.get(split, ())):
+                raise InputError(
+                    f"{file} seems to hold {split} data, but {why}. If it is not such data, "
+                    f"move it out of {self.root}."
+                )
+
+    def complete(
+        self,
+        splits: dict[str, S],
+        hold_out: Callable[[S], tuple[S, S]],
+        count_shared: Callable[[S, S], int],
+        overlap: str = OVERLAP,
+        *,
+        keep_val: bool = False,
+    ) -> None:
+        """Add the splits that the files lack; see `complete_splits`."""
+        self.check()
+        given = set(splits)
+        self.notes += complete_splits(splits, hold_out, count_shared, overlap, keep_val=keep_val)
+        made = [name for name in splits if name not in given]
+        if "test" in made and "val" in given and not keep_val:
+            self.sources["test"], made = self._source("val"), ["val"]
+        self.sources |= dict.fromkeys(made, "the training data")
+
+    def _source(self, split: str) -> str:
+        # A lone file that a stored run is tested on was read as train.
+        files = self._given.get(split) or self._given.get("train", {})
+        return self.sources.get(split) or self.describe(list(files)) or str(self.root)
+
+    def unused(self) -> list[str]:
+        """A note for each cause that left out rows or files."""
+        notes = [
+            f"1 row is left out, since {why}: {first}."
+            if count == 1
+            else f"{count:,} rows are left out, each since {why}. The first is {first}."
+            for why, (count, first) in self._dropped.items()
+        ]
+        causes = collections.defaultdict(list)
+        for file in self.files:
+            if file not in self._used:
+                why = self._skipped.get(file) or self._why_unread(file)
+                causes[why or "this task has no use for it"].append(file)
+        for why, files in causes.items():
+            each = " each" * (len(files) > 1)
+            notes.append(f"Not used: {self.describe(files)},{each} since {why}.")
+        return notes
+
+    def finish(self, sizes: Mapping[str, int], unit: str = "examples") -> list[str]:
+        """All the notes: each split's size and source, the readers' own, and what was left out."""
+        self.check()
+        if self.selection.natural is not None and NATURAL not in sizes:
+            raise InputError(f"--natural {self.selection.natural} gives this task no {unit}.")
+        for flag in ("where", "columns"):
+            if getattr(self.selection, flag) and not self.read_table:
+                raise InputError(f"--{flag} is for CSV, TSV or JSON tables; {self.root} has none.")
+        found = [f"{s}: {size:,} {unit} from {self._source(s)}." for s, size in sizes.items()]
+        return [*found, *self.notes, *self.unused()]
+
+
+def _listed(items: Sequence[str]) -> str:
+    if len(items) > _LISTED:
+        return f"{', '.join(items[:_LISTED])} and {len(items) - _LISTED:,} more"
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+@contextlib.contextmanager
+def open_data(root: Path, selection: Selection = Selection()) -> Iterator[Reading]:
+    """A reading of a folder, an archive or a file. Zips stay open until the context ends."""
+    with contextlib.ExitStack() as stack:
+        files, natural = stack.enter_context(find_files(root := Path(root))), list[File]()
+        if selection.natural is not None:
+            path = Path(selection.natural).expanduser()
+            # It may be named from inside the data folder.
+            path = path if path.exists() or not (root / path).exists() else root / path
+            natural = stack.enter_context(find_files(path))
+            selection = dataclasses.replace(selection, natural=path)
+            real = {each: each.resolve() for each in {file.path for file in (*files, *natural)}}
+            taken = {real[file.path] for file in natural}
+            files = [file for file in files if real[file.path] not in taken]
+        yield Reading(root, files, selection, natural)
