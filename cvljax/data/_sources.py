@@ -9,11 +9,11 @@ from cvljax.data.episodes import _prepared as _prepared_episodes
 from cvljax.data.episodes._episodes import Tables, read_episode_files
 from cvljax.data.features import _prepared as _prepared_arrays
 from cvljax.data.features._labelled import Labelled
+from cvljax.data.images import FileIndex, Source
 from cvljax.data.images import _prepared as _prepared_images
 from cvljax.data.images._class_folders import find_classed
 from cvljax.data.images._classed import Classed
 from cvljax.data.images._idx import Images, read_mnist
-from cvljax.data.images._images import Source, match_images
 from cvljax.data.images._regions import Regions
 from cvljax.data.text import _prepared as _prepared_texts
 from cvljax.data.text._corpus import Corpus
@@ -91,4 +91,4 @@ def find_images(files: Sequence[File], keys: Sequence[str]) -> Mapping[str, Sour
     """Those of the questions' images that there are."""
     if prepared := find_prepared(files):
         return _prepared_questions.PreparedQuestions(prepared).images(keys)
-    return match_images(files, keys)
+    return FileIndex(files, Path()).match(keys).by_name()

@@ -7,7 +7,7 @@ from flax import nnx
 
 from cvljax._io.errors import InputError
 from cvljax.data._files import File
-from cvljax.data.images._images import Encoder
+from cvljax.data.images import Encoder
 from cvljax.nn._resnet import PRETRAINED, ResNet18
 
 

@@ -14,7 +14,7 @@ from PIL import Image
 
 from cvljax.data import _limits
 from cvljax.data._files import File
-from cvljax.data.images._images import open_image
+from cvljax.data.images._decoding import open_image
 from cvljax.train import InputError
 from tests.samples import SAMPLES
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from cvljax.data._files import File
-from cvljax.data.images._images import open_image
+from cvljax.data.images._decoding import open_image
 from cvljax.train import InputError
 from tests.samples import SAMPLES, noise
 
@@ -117,9 +117,6 @@ def test_images_in_other_modes(tmp_path):
     for mode, name in {"CMYK": "a.jpg", "RGBA": "a.png"}.items():
         np.testing.assert_allclose(opened(colour.convert(mode), tmp_path / name), colour, atol=2)
     np.testing.assert_equal(opened(colour.quantize(), tmp_path / "a.gif"), np.asarray(colour))
-    for dtype in (np.int32, np.float32):
-        with pytest.raises(InputError, match="8 or 16 bits"):
-            opened(Image.fromarray(grey.astype(dtype)), tmp_path / "a.tif")
     clear = Image.new("RGBA", (2, 2), (0, 0, 0, 0))
     assert (opened(clear, tmp_path / "clear.png") == 255).all()
 

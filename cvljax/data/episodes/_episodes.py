@@ -16,7 +16,7 @@ from cvljax.data._files import File, only
 from cvljax.data._table import names_columns, read_records
 from cvljax.data.features._labelled import parts_below, split_in
 from cvljax.data.features._npy import read_array
-from cvljax.data.images._images import Pixels, decode, is_image
+from cvljax.data.images import Pixels, decode, is_image
 from cvljax.data.images._regions import Record, Regions, cached_regions
 
 ACTIONS = ("forward", "left", "right", "stop")

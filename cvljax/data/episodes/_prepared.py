@@ -20,7 +20,7 @@ from cvljax.data.episodes._episodes import (
     store_views,
 )
 from cvljax.data.features._npy import read_array
-from cvljax.data.images._images import Pixels, decode
+from cvljax.data.images import Pixels, decode
 from cvljax.data.images._prepared import encode_image, image_feature
 from cvljax.data.images._regions import Regions
 

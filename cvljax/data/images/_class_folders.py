@@ -12,7 +12,7 @@ from cvljax.data._files import File
 from cvljax.data.features._labelled import parts_below, split_in, split_named
 from cvljax.data.images._cifar import find_cifar, read_cifar, read_class_names
 from cvljax.data.images._classed import SPLITS, Classed
-from cvljax.data.images._images import Pixels, is_image
+from cvljax.data.images._decoding import Pixels, is_image
 
 
 def find_classed(files: Sequence[File], root: Path, *, named: bool = False) -> Classed | None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from cvljax._io.terminal import progress_bar
 from cvljax.data._cache import cached
-from cvljax.data.images._images import Source, decode, identity
+from cvljax.data.images._decoding import Source, decode, identity
 
 SPLITS = ("test", "train", "val")
 

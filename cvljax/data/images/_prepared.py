@@ -15,8 +15,8 @@ from cvljax.data._tfds.prepared import LABEL, Content, Feature, Prepared, Stored
 from cvljax.data.images._cifar import find_cifar
 from cvljax.data.images._class_folders import find_classed
 from cvljax.data.images._classed import SPLITS, Classed
+from cvljax.data.images._decoding import Source, is_jpeg, open_image
 from cvljax.data.images._idx import Images, read_mnist
-from cvljax.data.images._images import Source, is_jpeg, open_image
 
 
 def image_feature() -> Any:

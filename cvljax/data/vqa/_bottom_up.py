@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cvljax._io.errors import InputError
 from cvljax._io.terminal import progress_bar
 from cvljax.data._files import File
-from cvljax.data.images._images import is_image
+from cvljax.data.images import is_image
 from cvljax.data.images._regions import Record, Regions, cached_regions
 from cvljax.data.vqa._question import image_key
 from cvljax.data.vqa._question_table import is_question_table

@@ -11,7 +11,7 @@ import numpy as np
 from cvljax._io.errors import InputError
 from cvljax.data._files import File
 from cvljax.data._tfds.prepared import Content, Feature, Kind, Prepared, Row, StoredImage, library
-from cvljax.data.images._images import Source, match_images
+from cvljax.data.images import FileIndex, Source
 from cvljax.data.images._prepared import encode_image, image_feature
 from cvljax.data.images._regions import Record, Regions, cached_regions
 from cvljax.data.vqa._bottom_up import find_bottom_up, read_bottom_up
@@ -44,7 +44,9 @@ def convert(files: list[File], root: Path, pictures: list[File] | None = None) -
         require_images(asked, regions.index, ", ".join(map(str, tables)))
         for name, width in {"features": regions.width, "boxes": 4}.items():
             features[name] = kinds.Tensor(shape=(None, width), dtype=np.float32, encoding="bytes")
-    elif (images := match_images(pictures or files, asked)) or pictures is not None:
+    elif (
+        images := FileIndex(pictures or files, root).match(asked).by_name()
+    ) or pictures is not None:
         require_images(asked, images, "--images" if pictures is not None else str(root))
         features["image"] = image_feature()
     else:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax.data._files import File, find_files
-from cvljax.data.images._images import decode, is_image
+from cvljax.data.images import decode, is_image
 from cvljax.report import Section
 from cvljax.report._changes import draw_pixel_change
 from cvljax.tasks._apply import apply, likeliest, require_few

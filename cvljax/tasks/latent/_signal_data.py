@@ -14,8 +14,8 @@ from cvljax.data._files import File, find_files
 from cvljax.data._sources import read_classed, read_labelled_features
 from cvljax.data.features._games import draw_games, generate_concepts, hold_out
 from cvljax.data.features._labelled import Labelled
+from cvljax.data.images import Encoder, read_images
 from cvljax.data.images._classed import SPLITS, Classed
-from cvljax.data.images._images import Encoder, read_images
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
 from cvljax.train import Data, Task
 from cvljax.train._task import require_positive, require_range

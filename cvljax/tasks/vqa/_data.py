@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from cvljax._io.errors import InputError
 from cvljax.data._files import File, find_files
 from cvljax.data._sources import find_images, read_questions, read_region_features
-from cvljax.data.images._images import Source, read_images, to_patches
+from cvljax.data.images import Source, read_images, to_patches
 from cvljax.data.images._regions import Regions
 from cvljax.data.text._glove import read_vectors
 from cvljax.data.vqa._question import Question, require_images

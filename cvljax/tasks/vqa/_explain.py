@@ -15,7 +15,7 @@ from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
 from cvljax.data._files import File, find_files
 from cvljax.data._sources import find_images
-from cvljax.data.images._images import decode, is_image
+from cvljax.data.images import decode, is_image
 from cvljax.data.vqa._question import image_key
 from cvljax.report import Section
 from cvljax.report._regions import draw_regions

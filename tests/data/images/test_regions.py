@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from cvljax.data._files import File
-from cvljax.data.images._images import decode, to_patches
+from cvljax.data.images import decode, to_patches
 from cvljax.data.vqa import _bottom_up
 from cvljax.data.vqa._scenes import SHAPES, generate_scenes
 from cvljax.train import InputError

@@ -1,0 +1,55 @@
+"""Plain images in folders and zips, as grids of regions."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cvljax._io.terminal import progress_bar
+from cvljax.data.images._decoding import Source, decode, identity
+from cvljax.data.images._regions import Record, Regions, cached_regions
+
+Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
+"""From pixels `(batch, size, size, 3)` to a square grid of features `(batch, cells, width)`."""
+
+_BATCH = 16
+
+
+def _grid_boxes(cells: int) -> NDArray[np.float32]:
+    side = math.isqrt(cells)
+    y, x = np.divmod(np.arange(cells), side)
+    return np.array(np.stack([x, y, x + 1, y + 1], axis=1) / side, np.float32)
+
+
+def read_images(
+    images: Mapping[str, Source],
+    size: int,
+    encoder_name: str,
+    make_encoder: Callable[[], Encoder],
+) -> Regions:
+    """The store of the images' grids. The encoder is made only if the cache lacks them."""
+
+    def records() -> Iterator[Record]:
+        encode, keys = make_encoder(), list(images)
+        with progress_bar("Encoding images", len(keys)) as show:
+            for start in range(0, len(keys), _BATCH):
+                contents = {key: images[key].read() for key in keys[start : start + _BATCH]}
+                pixels = np.stack([decode(images[key], c, size) for key, c in contents.items()])
+                # A full batch every time, so that the encoder compiles once.
+                grids = encode(np.resize(pixels, (_BATCH, *pixels.shape[1:])))
+                for (key, content), own, grid in zip(contents.items(), pixels, grids, strict=False):
+                    made_from = encoder_name.encode() + identity(images[key], content, own)
+                    yield Record(key, grid, _grid_boxes(len(grid)), made_from)
+                show(start + len(contents), "")
+
+    stamps = [f"{key} {file.stamp}" for key, file in images.items()]
+    return cached_regions([encoder_name, str(size), *stamps], records)
+
+
+def to_patches(pixels: NDArray[np.uint8], patch: int) -> NDArray[np.uint8]:
+    """An `Encoder` that only cuts the image up, for a model that learns from pixels."""
+    batch, side = len(pixels), pixels.shape[1] // patch
+    blocks = pixels.reshape(batch, side, patch, side, patch, 3).swapaxes(2, 3)
+    return blocks.reshape(batch, side * side, patch * patch * 3)
