@@ -14,9 +14,13 @@ from matplotlib.figure import Figure
 import cvljax
 from cvljax import train
 from cvljax._io.run_folder import RunFolder
+from cvljax.data.text._files import TREEBANK
 from cvljax.report._plots import pen, save, styled
 from cvljax.structures import DependencyTree
 from cvljax.tasks import Parse
+from cvljax.tasks.text._arrays import apply_to, parse_columns
+from cvljax.tasks.text._data import make_splits, read
+from cvljax.tasks.text._parse import word_states
 from cvljax.train._config import stored_task
 from experiments import _table
 from experiments._results import RESULTS
@@ -32,7 +36,7 @@ class Options(_table.Options):
 
 
 def _measure(task: Parse, model: Any, batch: Any) -> dict[str, jax.Array]:
-    states, batch = task._states(model, batch)
+    states, batch = word_states(task, model, batch)
     scores, lengths, found = model.arcs(states), batch["lengths"], {}
     if task.method == "crf":
         marginals = TREES.marginals(scores, lengths)
@@ -48,11 +52,10 @@ def _measure(task: Parse, model: Any, batch: Any) -> dict[str, jax.Array]:
 def ambiguity(runs: list[RunFolder]) -> dict[str, Any]:
     """Quartiles over the test sentences of each range of lengths, for the first seed."""
     task, info = stored_task(Parse, runs[0]), runs[0].info()
-    corpus = task._read(Path(runs[0].config()["data"]["path"]), info)
-    task._split(corpus)
-    found = task._apply(
-        _measure, train.load_model(Parse, runs[0].path), info, corpus.splits["test"]
-    )
+    corpus = read(task, Path(runs[0].config()["data"]["path"]), info, TREEBANK)
+    make_splits(task, corpus)
+    trained = train.Trained(train.load_model(Parse, runs[0].path), info, None)
+    found = apply_to(task, _measure, trained, corpus.splits["test"], parse_columns)
     columns = {name: np.array([row[name] for row in found], float) for name in found[0]}
     ranges = np.digitize(columns["words"], EDGES)
     quartiles = {

@@ -18,7 +18,10 @@ from cvljax.data.text._files import TREEBANK
 from cvljax.nn import TreeEncoding
 from cvljax.report._trees import write_trees
 from cvljax.tasks import Parse, TreeDictionary, TreeNLI, TreeSentiment
+from cvljax.tasks.text._arrays import encode, parse_columns
 from cvljax.tasks.text._input import Sentences
+from cvljax.tasks.text._tree import METHODS
+from cvljax.tasks.text._tree_nli import _judge
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
@@ -101,7 +104,10 @@ def test_attachment_is_scored_by_word(tmp_path):
     task = Parse(method="crf", layers=1, **SMALL)
     info = {"words": [""], "tuned": 1, "embedding": 4, "labels": ["dep"]}
     examples = TREEBANK.read(File(tmp_path / "a.conllu"))
-    model, batch = task.build(info, nnx.Rngs(0)), task._encode(examples, info)[np.arange(2)]
+    model, batch = (
+        task.build(info, nnx.Rngs(0)),
+        encode(task, examples, info, parse_columns)[np.arange(2)],
+    )
     # The first word heads all, which is right for one word of one, and for two of four.
     model.arcs = lambda states: jnp.zeros((2, 4, 4)).at[:, 0].set(1)
     metrics = jax.jit(lambda: task.evaluate(model, batch, None).metrics)()
@@ -195,7 +201,7 @@ def test_nli_sums_over_every_pair_of_trees(files):
 
     def ours(probs, roots):
         encoding = TreeEncoding(Mixture(probs, None, None, None), roots)
-        return task._judge(model, {"label": jnp.array([1, 1])}, encoding, True).loss.sum()
+        return _judge(model, {"label": jnp.array([1, 1])}, encoding, True).loss.sum()
 
     def dense(probs, roots):
         pairs = jnp.broadcast_arrays(roots[:, 0, :, None], roots[:, 1, None, :])
@@ -211,7 +217,9 @@ def test_nli_sums_over_every_pair_of_trees(files):
 def test_the_fixed_trees(files, method, heads):
     task = TreeSentiment(method=method, **SMALL)
     encoder = task.build(load(task, files / "labelled.csv").info, nnx.Rngs(0)).encoder
-    trees = task._choose_trees(encoder, jnp.zeros((1, 4, 8)), {"lengths": jnp.array([3])})
+    trees = METHODS[task.method].make(task)(
+        encoder, jnp.zeros((1, 4, 8)), {"lengths": jnp.array([3])}
+    )
     assert trees.outcomes.tolist() == [[heads]]
 
 

@@ -1,7 +1,7 @@
 """Text classification with interventions on the word vectors."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,27 +11,35 @@ import numpy as np
 import optax
 from flax import nnx
 from jax import Array
-from numpy.typing import NDArray
 
 from cvljax import counterfactual as cf
-from cvljax._io.errors import InputError
-from cvljax.data._padded import Padded
-from cvljax.data._sources import read_edits
-from cvljax.data.text._constituents import binary_tree, sentence_spans
-from cvljax.data.text._files import SENTIMENT, Format
+from cvljax._io.storage import Location
 from cvljax.data.text._lexicon import count_words
-from cvljax.data.text._sentence import Example, require_short
-from cvljax.data.text._sst import add_phrases, keep_two_classes
+from cvljax.data.text._sentence import Example
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest, require_few, warn_of_unknown_words
-from cvljax.tasks._intervening import MIXING, Intervening, classified, held_out_output
+from cvljax.tasks._interventions import (
+    ERM,
+    MIXING,
+    InterventionSettings,
+    check_interventions,
+    choose_objective,
+    classified,
+    first_state,
+    held_out_output,
+    intervene,
+)
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text import _sentiment_explain
+from cvljax.tasks.text._arrays import apply_to, encode, sentiment_columns
 from cvljax.tasks.text._classifier import TextClassifier
+from cvljax.tasks.text._data import LONGEST_TEXT, load_sentiment
 from cvljax.tasks.text._input import Sentences
-from cvljax.tasks.text._text import Info, TextTask, label_ids, list_labels
+from cvljax.tasks.text._text import Info, TextSettings, check_text, embed, word_vectors
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._steps import leaf_name
-from cvljax.train._task import Rows, require_positive, require_range
+from cvljax.train._task import Rows, as_path, require_positive, require_range
 
 # The defaults of Tai et al.'s code, which the paper follows. Both presets take ten epochs.
 _PAPER = {
@@ -51,22 +59,7 @@ _PAPER = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class _Pairs:
-    """A `Split` of each original beside its edit, from one where they take turns."""
-
-    texts: Padded
-
-    @property
-    def buckets(self) -> NDArray[np.int64]:
-        return np.maximum(self.texts.buckets[::2], self.texts.buckets[1::2])
-
-    def __len__(self) -> int:
-        return len(self.texts) // 2
-
-    def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
-        batch = self.texts[(2 * rows[:, None] + np.arange(2)).ravel()]
-        return {name: x.reshape(len(rows), 2, *x.shape[2:]) for name, x in batch.items()}
+METHODS = {"erm": ERM, **MIXING}
 
 
 def _one_per_row(batch: Any) -> dict[str, Array]:
@@ -75,11 +68,13 @@ def _one_per_row(batch: Any) -> dict[str, Array]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sentiment(TextTask, Intervening):
+class Sentiment(TextSettings, InterventionSettings):
     """Label a text, on SST or on your own table."""
 
     name: ClassVar[str] = "sentiment"
-    methods: ClassVar[tuple[str, ...]] = ("erm", *MIXING)
+    methods, method_help, method_settings = list_methods(METHODS)
+    select: ClassVar[str] = "accuracy"
+    maximize: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {
             "steps": 30,
@@ -98,10 +93,6 @@ class Sentiment(TextTask, Intervening):
         "predict": Sentences,
         "explain": _sentiment_explain.Query,
     }
-    _format: ClassVar[Format] = SENTIMENT
-    _longest: ClassVar[int] = 4096
-    _directions: ClassVar[int] = 1
-    _mixes_padding: ClassVar[bool] = True
 
     steps: int = 3000
     """The number of updates."""
@@ -138,75 +129,37 @@ class Sentiment(TextTask, Intervening):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_text(self, longest=LONGEST_TEXT, directions=1)
+        check_interventions(self, METHODS)
         require_range(self, 0, 1, "output_dropout")
         require_positive(self, *(() if self.word_rate is None else ("word_rate",)))
 
     def optimizer(self) -> optax.GradientTransformation:
         if self.word_rate is None:
-            return super().optimizer()
+            return make_optimizer(self)
 
         def is_word(path: Any, _: Any) -> bool:
             return leaf_name(path).startswith("encoder.words.")
 
         return optax.partition(
-            {True: optax.sgd(self.word_rate), False: super().optimizer()},
+            {True: optax.sgd(self.word_rate), False: make_optimizer(self)},
             lambda params: jax.tree.map_with_path(is_word, params),
         )
 
-    def load(self, path: Path | None, info: Info | None) -> Data:
-        corpus, initial = self._read(path, info), dict[str, Any]()
-        edits = [] if self.edits is None else read_edits(Path(self.edits).expanduser())
-        has_trees = all(split[0].phrases for split in corpus.splits.values())
-        if edits and has_trees and self.classes == 5:
-            raise InputError("The labels of --edits cannot be compared with SST's five.")
-        if self.classes == 2:
-            keep_two_classes(corpus)
-        self._split(corpus)
-        if info is None:
-            info, initial = self._describe(corpus, self._vectors(corpus))
-        if self.model == "lstm" and self.phrases:
-            add_phrases(corpus)
-        if self.model == "tree-lstm" and (edits or not has_trees):
-            which = "The edits" if has_trees else "These texts"
-            corpus.notes.append(f"{which} have no trees, so each sentence gets a balanced one.")
-        info = {"labels": info.get("labels") or list_labels(corpus), **info}
-        data = self._data(corpus, info, initial)
-        if not edits:
-            return data
-        require_short(edits, self._longest)
-        pairs = _Pairs(self._encode(edits, info))
-        fingerprint = f"{data.fingerprint} {pairs.texts.digest()}"
-        splits = {**data.splits, "edits": pairs}
-        return dataclasses.replace(data, splits=splits, fingerprint=fingerprint)
-
-    def _columns(self, examples: Sequence[Example], info: Info) -> tuple[Info, Info]:
-        by_example = label_ids(examples, info["labels"])
-        if self.model == "lstm":
-            return {}, by_example
-        ids = {label: index for index, label in enumerate(info["labels"])}
-        merges, labels = [], []
-        for example in examples:
-            known = {(a, b): ids.get(label, -1) for a, b, label in example.phrases}
-            tree = binary_tree(example.length, known or sentence_spans(example.sentences[0].words))
-            known.pop((0, example.length), None)
-            # Beside each word stands one merge; the last word has none.
-            for word, (start, middle, stop) in enumerate([*tree, (-1, -1, -1)]):
-                merges.append((start, middle))
-                labels.append((known.get((word, word + 1), -1), known.get((start, stop), -1)))
-        return {"merges": merges, "phrase_labels": labels}, by_example
+    def load(self, path: Location | None, info: Info | None) -> Data:
+        return load_sentiment(self, as_path(path), info)
 
     def build(self, info: Info, rngs: nnx.Rngs) -> TextClassifier:
-        words, tree = self._word_vectors(info, rngs), self.model == "tree-lstm"
+        words, tree = word_vectors(self, info, rngs), self.model == "tree-lstm"
         sizes = self.hidden, len(info["labels"])
         return TextClassifier(words, *sizes, tree=tree, dropout=self.output_dropout, rngs=rngs)
 
-    def _vectors_of(self, model: TextClassifier, rows: Any, keys: Array | None = None) -> Array:
-        real = rows["words"][..., None] >= 0
-        return jnp.where(real, self._embed(model.encoder.words, rows["words"], keys), 0)
+    def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
+        return first_state(self)
 
     def loss(self, model: TextClassifier, batch: Any, step: Step) -> Output:
-        def encode(model: TextClassifier, rows: Any) -> dict[str, Any]:
-            return {"text": (self._vectors_of(model, rows, step.keys), rows["words"] >= 0)}
+        def embedded(model: TextClassifier, rows: Any) -> dict[str, Any]:
+            return {"text": (_vectors_of(self, model, rows, step.keys), rows["words"] >= 0)}
 
         def predict(model: TextClassifier, inputs: dict[str, Any], rows: Any) -> cf.Prediction:
             # The length and the tree go with the labels, so mixup reads a mix once as each text.
@@ -218,14 +171,11 @@ class Sentiment(TextTask, Intervening):
             each = optax.softmax_cross_entropy_with_integer_labels(parts, jnp.maximum(labels, 0))
             return found._replace(loss=each.sum((1, 2), where=labels >= 0) - found.log_prob)
 
-        return self._intervene(encode, predict, model, _one_per_row(batch), step)
-
-    def _logits(self, model: TextClassifier, batch: Any) -> Array:
-        rows = _one_per_row(batch)
-        return model(self._vectors_of(model, rows), rows)[0]
+        objective, rows = choose_objective(self, METHODS), _one_per_row(batch)
+        return intervene(objective, embedded, predict, model, rows, step, mixes_padding=True)
 
     def evaluate(self, model: TextClassifier, batch: Any, step: Step) -> Output:
-        found = classified(self._logits(model, batch), batch["label"].ravel())
+        found = classified(_logits(self, model, batch), batch["label"].ravel())
         if batch["label"].ndim == 1:
             return held_out_output(found)
         right = 100.0 * jnp.asarray(found.correct).reshape(-1, 2)
@@ -237,26 +187,42 @@ class Sentiment(TextTask, Intervening):
         }
         return Output(-found.log_prob.reshape(-1, 2).mean(1), metrics)
 
-    def _label(self, trained: Trained, examples: list[Example]) -> Rows:
-        warn_of_unknown_words(count_words(examples), trained.info)
-        found = self._apply(Sentiment._logits, trained.model, trained.info, examples)
-        each = np.asarray(jax.nn.softmax(np.array(found)))
-        return [
-            {"text": " ".join(example.sentences[0].words), **likeliest(trained.info, probs)}
-            for example, probs in zip(examples, each, strict=True)
-        ]
-
     def predict(self, trained: Trained, query: Sentences) -> Rows:
-        return self._label(trained, query.examples())
+        return _label(self, trained, query.examples())
 
     def explain(self, trained: Trained, query: _sentiment_explain.Query) -> list[Section]:
         examples = query.examples()
         require_few(len(examples))
-        labelled, first = self._label(trained, examples), np.arange(1)
+        labelled, first = _label(self, trained, examples), np.arange(1)
         partners = query.draw(dataclasses.replace(self, edits=None), trained)["words"][:, 0]
         return [
             _sentiment_explain.explain(
-                trained, row, _one_per_row(self._encode([example], trained.info)[first]), partners
+                trained,
+                row,
+                _one_per_row(encode(self, [example], trained.info, sentiment_columns)[first]),
+                partners,
             )
             for example, row in zip(examples, labelled, strict=True)
         ]
+
+
+def _vectors_of(
+    task: Sentiment, model: TextClassifier, rows: Any, keys: Array | None = None
+) -> Array:
+    real = rows["words"][..., None] >= 0
+    return jnp.where(real, embed(task, model.encoder.words, rows["words"], keys), 0)
+
+
+def _logits(task: Sentiment, model: TextClassifier, batch: Any) -> Array:
+    rows = _one_per_row(batch)
+    return model(_vectors_of(task, model, rows), rows)[0]
+
+
+def _label(task: Sentiment, trained: Trained, examples: list[Example]) -> Rows:
+    warn_of_unknown_words(count_words(examples), trained.info)
+    found = apply_to(task, _logits, trained, examples, sentiment_columns, LONGEST_TEXT)
+    each = np.asarray(jax.nn.softmax(np.array(found)))
+    return [
+        {"text": " ".join(example.sentences[0].words), **likeliest(trained.info, probs)}
+        for example, probs in zip(examples, each, strict=True)
+    ]

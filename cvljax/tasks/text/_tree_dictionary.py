@@ -1,7 +1,7 @@
 """The reverse dictionary (Hill et al., 2016), with a latent-tree TreeLSTM."""
 
 import dataclasses
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -11,18 +11,31 @@ from flax import nnx
 from jax import Array, lax
 
 from cvljax._io.errors import InputError
-from cvljax.data._hold_out import choose_share
-from cvljax.data._sources import read_corpus
-from cvljax.data.text._corpus import Corpus
-from cvljax.data.text._files import DEFINITIONS, NEW, Format
-from cvljax.data.text._glove import stack_vectors
+from cvljax._io.storage import Location
 from cvljax.data.text._sentence import Example
 from cvljax.nn import TreeEncoding
 from cvljax.nn._text import Constant
+from cvljax.report import Section
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text._text import Info
-from cvljax.tasks.text._tree import PAPER, QUICK, Encoder, Model, Query, TreeTask
-from cvljax.train import Data, Histogram, Output, Step
-from cvljax.train._task import Metrics
+from cvljax.tasks.text._tree import (
+    METHODS,
+    PAPER,
+    QUICK,
+    Encoder,
+    Model,
+    Query,
+    Reader,
+    TreeSettings,
+    check_tree,
+    explain,
+    predict,
+    tree_output,
+)
+from cvljax.tasks.text._tree_data import check_parses, load_definitions
+from cvljax.train import Data, Histogram, Output, Step, Trained
+from cvljax.train._task import Metrics, Rows, as_path
 
 _SHOWN = 10
 
@@ -56,21 +69,45 @@ class _Lookup(nnx.Module):
         return {f"{prefix}rank": Histogram(rank, scores.shape[1]), **hits}
 
 
+def _judge(model: Model, batch: Any, encoding: TreeEncoding, training: bool) -> Output:
+    guess, wanted = model.head(encoding), batch["label"]
+    loss = -jnp.sum(guess * _unit(model.head.targets[...][wanted]), axis=1)
+    return Output(loss, {} if training else model.head.ranking(guess, wanted))
+
+
+def _answer(model: Model, encoding: TreeEncoding) -> Array:
+    scores = model.head.scores(model.head(encoding))
+    return lax.top_k(scores, min(_SHOWN, scores.shape[1]))[1]
+
+
+def _row(info: Info, example: Example, answer: Any) -> dict[str, Any]:
+    words = [info["labels"][index] for index in answer]
+    return {"text": " ".join(example.sentences[0].words), "words": words}
+
+
+READER = Reader(_judge, _answer, _row)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeDictionary(TreeTask):
+class TreeDictionary(TreeSettings):
     """Find the word that a description defines."""
 
     name: ClassVar[str] = "tree-dictionary"
+    methods, method_help, method_settings = list_methods(METHODS)
     select: ClassVar[str] = "accuracy_at_100"
+    maximize: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": QUICK,
         "paper": {**PAPER, "steps": 200_000, "eval_every": 10_000},
     }
     queries: ClassVar[Mapping[str, type]] = {"predict": Query, "explain": Query}
-    _format: ClassVar[Format] = DEFINITIONS
 
     steps: int = 4000
     """The number of updates."""
+    batch_size: int = 32
+    """Examples per update, over all devices."""
+    learning_rate: float = 4e-3
+    """The first step's rate."""
     eval_every: int = 500
     """Steps between validations. The best accuracy at 100 chooses the weights that are reported."""
     held_out: float = 0.03
@@ -80,50 +117,30 @@ class TreeDictionary(TreeTask):
     descriptions: Path | None = None
     """A CSV, TSV or JSONL file with the fields word and description, to score as one more split."""
 
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_tree(self)
+
     def check(self, path: Path | None) -> None:
-        super().check(path)
+        check_parses(self, path)
         if self.glove is None:
             raise InputError(f"{self.name} needs --glove: the headwords' vectors are its targets.")
 
-    def load(self, path: Path | None, info: Info | None) -> Data:
-        corpus, initial = self._read(path, info), dict[str, Any]()
-        if self.descriptions is not None:
-            own = read_corpus(Path(self.descriptions), self._format, NEW).splits
-            corpus.splits["descriptions"] = [x for split in own.values() for x in split]
-        if info is not None:
-            self._arrange(corpus, set(info["labels"]))
-        else:
-            self.check(path)
-            headwords = {example.label for split in corpus.splits.values() for example in split}
-            vectors = self._vectors(corpus, list(headwords))
-            self._arrange(corpus, headwords & set(vectors))
-            info, initial = self._describe(corpus, vectors)
-            info["labels"] = sorted(headwords & set(vectors))
-            initial["head.targets"] = stack_vectors(vectors, info["labels"])
-        self._add_parses(corpus, path)
-        data = self._data(corpus, info, initial)
-        return dataclasses.replace(data, assessed={n: len(x) for n, x in data.splits.items()})
-
-    def _arrange(self, corpus: Corpus, headwords: Container[str]) -> None:
-        corpus.keep(lambda x: x.label in headwords, "defines a word outside the shortlist")
-        self._split(corpus, by_label=True)
-        if "train" not in corpus.splits:
-            return
-        # Synonyms share their definitions.
-        held = {x.text for name, split in corpus.splits.items() if name != "train" for x in split}
-        corpus.keep(lambda x: x.text not in held, "repeats a held-out definition", "train")
-        texts = {example.text for example in corpus.splits["train"]}
-        seen = choose_share(texts, self.held_out) or texts
-        corpus.splits["seen"] = [x for x in corpus.splits["train"] if x.text in seen]
+    def load(self, path: Location | None, info: Info | None) -> Data:
+        return load_definitions(self, as_path(path), info)
 
     def build(self, info: Info, rngs: nnx.Rngs) -> Model:
         encoder = Encoder(self, info, rngs)
         return Model(encoder, _Lookup(self.hidden, info["embedding"], len(info["labels"]), rngs))
 
-    def _judge(self, model: Model, batch: Any, encoding: TreeEncoding, training: bool) -> Output:
-        guess, wanted = model.head(encoding), batch["label"]
-        loss = -jnp.sum(guess * _unit(model.head.targets[...][wanted]), axis=1)
-        return Output(loss, {} if training else model.head.ranking(guess, wanted))
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self)
+
+    def loss(self, model: Model, batch: Any, step: Step) -> Output:
+        return tree_output(self, READER, model, batch, step.keys)
+
+    def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
+        return tree_output(self, READER, model, batch, None)
 
     def assess(self, model: Model, batch: Any, step: Step) -> Metrics:
         """The baseline: the mean of the definition's pretrained vectors."""
@@ -132,10 +149,8 @@ class TreeDictionary(TreeTask):
         metrics: Metrics = model.head.ranking(mean, batch["label"], "mean_vector_")
         return metrics
 
-    def _answer(self, model: Model, encoding: TreeEncoding) -> Array:
-        scores = model.head.scores(model.head(encoding))
-        return lax.top_k(scores, min(_SHOWN, scores.shape[1]))[1]
+    def predict(self, trained: Trained, query: Query) -> Rows:
+        return predict(self, READER, trained, query)
 
-    def _row(self, info: Info, example: Example, answer: Any) -> dict[str, Any]:
-        words = [info["labels"][index] for index in answer]
-        return {"text": " ".join(example.sentences[0].words), "words": words}
+    def explain(self, trained: Trained, query: Query) -> list[Section]:
+        return explain(self, READER, trained, query)

@@ -7,28 +7,41 @@ from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax import Array
 
 from cvljax._io.errors import InputError
+from cvljax._io.storage import Location
 from cvljax.data._files import File
 from cvljax.data._table import read_records
-from cvljax.data.text._files import PAIRS, Format
+from cvljax.data.text._files import PAIRS
 from cvljax.data.text._sentence import Example, tokenize
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
+from cvljax.report import Section
 from cvljax.tasks._apply import likeliest
-from cvljax.tasks.text._text import Info, list_labels
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks._optimizer import make_optimizer
+from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
+    METHODS,
     PAPER,
     QUICK,
     Encoder,
     Model,
+    Reader,
     TreeOptions,
-    TreeTask,
+    TreeSettings,
+    check_tree,
     classify,
+    explain,
+    predict,
+    tree_output,
 )
-from cvljax.train import Data, Output
+from cvljax.tasks.text._tree_data import check_parses, load_pairs
+from cvljax.train import Data, Output, Step, Trained
+from cvljax.train._task import Rows, as_path
 
 _SIDES = ("premise", "hypothesis")
 
@@ -69,21 +82,61 @@ class _Comparison(nnx.Module):
         return jax.nn.log_softmax(self.output(jnp.tanh(self.mix(features))))
 
 
+def _over_pairs(model: Model, encoding: TreeEncoding) -> tuple[Array, Array]:
+    """The expected log-probability and probability of each label."""
+    probs, roots = encoding.trees.probs, encoding.roots
+    size, _, slots = probs.shape
+
+    def compare(example: Array, pair: Array) -> tuple[Array, Array]:
+        log_probs = model.head(roots[example, 0, pair // slots], roots[example, 1, pair % slots])
+        return log_probs, jnp.exp(log_probs)
+
+    if slots == 1:
+        return jax.vmap(compare)(jnp.arange(size), jnp.zeros(size, int))
+    joint = (probs[:, 0, :, None] * probs[:, 1, None, :]).reshape(size, -1)
+    log_probs, mixed = expectation(compare, joint, jnp.arange(size), chunk_size=512)
+    return log_probs, mixed
+
+
+def _judge(model: Model, batch: Any, encoding: TreeEncoding, training: bool) -> Output:
+    log_probs, probs = _over_pairs(model, encoding)
+    loss = -jnp.take_along_axis(log_probs, batch["label"][:, None], axis=1)[:, 0]
+    return classify(loss, probs, batch["label"])
+
+
+def _answer(model: Model, encoding: TreeEncoding) -> Array:
+    return _over_pairs(model, encoding)[1]
+
+
+def _row(info: Info, example: Example, answer: Any) -> dict[str, Any]:
+    texts = (" ".join(sentence.words) for sentence in example.sentences)
+    return {**dict(zip(_SIDES, texts, strict=True)), **likeliest(info, answer)}
+
+
+READER = Reader(_judge, _answer, _row)
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeNLI(TreeTask):
+class TreeNLI(TreeSettings):
     """Say whether one sentence entails or contradicts another, over the latent trees of both."""
 
     name: ClassVar[str] = "tree-nli"
+    methods, method_help, method_settings = list_methods(METHODS)
+    select: ClassVar[str] = "accuracy"
+    maximize: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": QUICK,
         # 20 epochs of SNLI.
         "paper": {**PAPER, "steps": 686_720, "eval_every": 34_336, "difference": "signed"},
     }
     queries: ClassVar[Mapping[str, type]] = {"predict": Query, "explain": Query}
-    _format: ClassVar[Format] = PAIRS
 
     steps: int = 800
     """The number of updates."""
+    batch_size: int = 32
+    """Examples per update, over all devices."""
+    learning_rate: float = 4e-3
+    """The first step's rate."""
     eval_every: int = 100
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     dropout: float = 0.0
@@ -93,45 +146,31 @@ class TreeNLI(TreeTask):
     difference: Literal["absolute", "signed"] = "absolute"
     """Which difference of the two encodings is a feature. The published one is signed."""
 
-    def load(self, path: Path | None, info: Info | None) -> Data:
-        corpus, initial = self._read(path, info), dict[str, Any]()
-        corpus.keep(lambda pair: pair.label not in ("-", "-1"), "has no agreed label")
-        self._split(corpus)
-        self._add_parses(corpus, path)
-        if info is None:
-            info, initial = self._describe(corpus, self._vectors(corpus))
-            info["labels"] = list_labels(corpus)
-        return self._data(corpus, info, initial)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_tree(self)
+
+    def check(self, path: Path | None) -> None:
+        check_parses(self, path)
+
+    def load(self, path: Location | None, info: Info | None) -> Data:
+        return load_pairs(self, as_path(path), info)
 
     def build(self, info: Info, rngs: nnx.Rngs) -> Model:
         encoder, signed = Encoder(self, info, rngs), self.difference == "signed"
         return Model(encoder, _Comparison(self.hidden, len(info["labels"]), signed, rngs))
 
-    def _over_pairs(self, model: Model, encoding: TreeEncoding) -> tuple[Array, Array]:
-        """The expected log-probability and probability of each label."""
-        probs, roots = encoding.trees.probs, encoding.roots
-        size, _, slots = probs.shape
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self)
 
-        def compare(example: Array, pair: Array) -> tuple[Array, Array]:
-            log_probs = model.head(
-                roots[example, 0, pair // slots], roots[example, 1, pair % slots]
-            )
-            return log_probs, jnp.exp(log_probs)
+    def loss(self, model: Model, batch: Any, step: Step) -> Output:
+        return tree_output(self, READER, model, batch, step.keys)
 
-        if slots == 1:
-            return jax.vmap(compare)(jnp.arange(size), jnp.zeros(size, int))
-        joint = (probs[:, 0, :, None] * probs[:, 1, None, :]).reshape(size, -1)
-        log_probs, mixed = expectation(compare, joint, jnp.arange(size), chunk_size=512)
-        return log_probs, mixed
+    def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
+        return tree_output(self, READER, model, batch, None)
 
-    def _judge(self, model: Model, batch: Any, encoding: TreeEncoding, training: bool) -> Output:
-        log_probs, probs = self._over_pairs(model, encoding)
-        loss = -jnp.take_along_axis(log_probs, batch["label"][:, None], axis=1)[:, 0]
-        return classify(loss, probs, batch["label"])
+    def predict(self, trained: Trained, query: Query) -> Rows:
+        return predict(self, READER, trained, query)
 
-    def _answer(self, model: Model, encoding: TreeEncoding) -> Array:
-        return self._over_pairs(model, encoding)[1]
-
-    def _row(self, info: Info, example: Example, answer: Any) -> dict[str, Any]:
-        texts = (" ".join(sentence.words) for sentence in example.sentences)
-        return {**dict(zip(_SIDES, texts, strict=True)), **likeliest(info, answer)}
+    def explain(self, trained: Trained, query: Query) -> list[Section]:
+        return explain(self, READER, trained, query)
