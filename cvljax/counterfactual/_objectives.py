@@ -1,7 +1,7 @@
 """The training objectives. Each is a small frozen value that turns a `Problem` into `Terms`."""
 
 import dataclasses
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -122,7 +122,7 @@ class Counterfactual(Posterior):
     lam: float = 1.0
     lr: float = 0.01
     steps: int = 10
-    unroll: int | bool = 1
+    unroll: int | bool | Literal["cpu"] = 1
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,7 +1,8 @@
 """Eq. 3: the ascent towards the smallest intervention that changes the answer."""
 
+import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -33,7 +34,7 @@ def search(
     lr: float = 0.01,
     steps: int = 10,
     partner_mask: Modalities | None = None,
-    unroll: int | bool = 1,
+    unroll: int | bool | Literal["cpu"] = 1,
 ) -> SearchResult:
     r"""Look for a small intervention that makes the observed answer unlikely (Eq. 3).
 
@@ -55,7 +56,7 @@ def search(
         steps: The number of steps.
         partner_mask: As in `intervene`.
         unroll: Steps per turn of the loop, or `True` for no loop. On a CPU, convolutions can
-            be several times faster outside a loop.
+            be several times faster outside a loop, so `"cpu"` has none there and loops elsewhere.
 
     Examples:
         >>> x, other = {"image": jnp.array([[8.0]])}, {"image": jnp.array([[0.0]])}
@@ -90,7 +91,16 @@ def search(
 
     # A start that is the same on every device must still get each device's own slopes.
     found = vary(lax.stop_gradient(wide), model.axes)
-    found, _ = lax.scan(ascend, found, length=steps, unroll=unroll)
+
+    def climb(unroll: int | bool, u: dict[str, Array]) -> dict[str, Array]:
+        return lax.scan(ascend, u, length=steps, unroll=unroll)[0]
+
+    if unroll == "cpu":
+        # The model was traced once, above, and JAX keeps its trace of `ascend` for both loops.
+        written_out, looped = functools.partial(climb, True), functools.partial(climb, 1)
+        found = lax.platform_dependent(found, cpu=written_out, default=looped)
+    else:
+        found = climb(unroll, found)
     return SearchResult(
         {key: found[key].astype(start[key].dtype) for key in start}, model.call(consts, found)
     )

@@ -53,7 +53,7 @@ def ascend(w, x, partner, start, **settings):
     return cf.search(log_prob, {"v": x}, {"v": partner}, {"v": start}, lam=2.0, **settings).u["v"]
 
 
-@pytest.mark.parametrize("unroll", [1, True])
+@pytest.mark.parametrize("unroll", [1, True, "cpu"])
 def test_search_follows_the_ascent_worked_out_by_hand(unroll):
     start = u = np.float32([1, 1, 1, 1, 0.5, 0.5, 0.02, 0])
     for _ in range(7):
@@ -61,6 +61,17 @@ def test_search_follows_the_ascent_worked_out_by_hand(unroll):
         u = np.clip(u + 0.05 * (2 * u - 2.0 * expit(-logits) * ((X - PARTNER) @ W)), 0, 1)
     assert u[:4].min() < 1, "the case must include leaving u = 1"
     close(ascend(W, X, PARTNER, start, lr=0.05, steps=7, unroll=unroll), u, atol=1e-5)
+
+
+def test_unrolling_on_a_cpu_alone_traces_the_model_once():
+    calls = []
+
+    def log_prob(inputs):
+        calls.append(inputs)
+        return inputs["v"].sum(-1)
+
+    cf.search(log_prob, {"v": X}, {"v": PARTNER}, {"v": np.ones(8, np.float32)}, unroll="cpu")
+    assert len(calls) == 1
 
 
 def test_each_ascent_is_its_own_whatever_the_batch_or_device():

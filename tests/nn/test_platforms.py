@@ -12,7 +12,7 @@ from jax import export, lax
 from cvljax import counterfactual as cf
 from cvljax import nn
 from cvljax.nn import _sparse_attention, sparse_attention
-from cvljax.tasks.image._task import ImageClassification
+from cvljax.tasks.image._task import METHODS, ImageClassification
 from cvljax.tasks.latent._pixels import pixel_loss
 from tests.helpers import close
 
@@ -33,7 +33,7 @@ def test_only_a_cpu_takes_one_image_at_a_time(platform):
 
 @pytest.mark.parametrize(("platform", "copies"), [("cpu", 3), ("cuda", 1)])
 def test_only_a_cpu_writes_out_the_ascent(platform, copies):
-    objective = ImageClassification(method="counterfactual", search_steps=3)._objective()
+    objective = METHODS["counterfactual"].make(ImageClassification(search_steps=3))
     loss = cf.make_loss(
         lambda w, x: {"image": x}, lambda w, x, _: jnp.sin(x["image"]).sum(1), objective
     )

@@ -9,6 +9,7 @@ from PIL import Image
 
 from cvljax import train
 from cvljax.tasks import ImageClassification
+from cvljax.tasks._optimizer import learning_rate
 from cvljax.tasks._smallest_change import smallest_change
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, load, make_batch
@@ -135,7 +136,10 @@ def test_the_paper_preset_has_the_published_schedule():
     task = ImageClassification.from_preset("paper")
     epoch = 45_000 / task.batch_size
     assert (task.batch_size, task.search_steps, round(task.steps / epoch)) == (128, 10, 250)
-    close(task._rate((epoch * np.array([0, 99.9, 100.1, 250])).round()), [0.1, 0.1, 0.001, 0.001])
+    close(
+        learning_rate(task, (epoch * np.array([0, 99.9, 100.1, 250])).round()),
+        [0.1, 0.1, 0.001, 0.001],
+    )
 
 
 def test_the_smallest_change_of_a_linear_model():

@@ -18,6 +18,7 @@ from cvljax import latent, train
 from cvljax.cli._main import _applicable, main
 from cvljax.tasks import BitVectorVAE, SemisupVAE, SignalGame
 from cvljax.tasks.latent._bit_model import BitVAE
+from cvljax.tasks.latent._semisup_vae import _unlabelled
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
 from tests.files import write_mnist
@@ -71,7 +72,7 @@ def test_the_vaes_unlabelled_term_is_the_sum_over_all_digits(method):
     def compute(step):
         model = task.build({"pixels": 6}, nnx.Rngs(0))
         each = jax.vmap(lambda z: model.negative_elbo(x, z.repeat(5), noise), out_axes=1)
-        return task._unlabelled(model, x, noise, step)[0], model.classifier(x), each(np.arange(10))
+        return _unlabelled(task, model, x, noise, step)[0], model.classifier(x), each(np.arange(10))
 
     found, scores, losses = on_rows(5, compute)
     probs = softmax(scores, -1) if method == "dense" else np.asarray(cvljax.sparsemax(scores))

@@ -5,7 +5,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,8 +18,10 @@ from cvljax.data._sources import read_episodes
 from cvljax.data.episodes._episodes import Episode, fit_views
 from cvljax.data.vqa._vocabulary import encode_words, list_words, tokenize
 from cvljax.embodied import Environment, Houses
-from cvljax.train import Data, Task
-from cvljax.train._task import require_positive, require_range
+from cvljax.train import Data
+
+if TYPE_CHECKING:
+    from cvljax.tasks.eqa._task import EQA
 
 _SEEN = "episodes are in houses that training has too"
 
@@ -66,117 +68,87 @@ class Episodes:
         return {"tokens": self.tokens[self._rows[rows]], "views": views, "actions": actions}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class EQAData(Task):
-    """The settings of the data, and `load`."""
+def load(task: "EQA", path: Path | None, info: dict[str, Any] | None) -> Data:
+    sources, views, notes = find_sources(task, path, info)
+    if info is None:
+        questions = [episode.question for episode in sources["train"].episodes]
+        info = {"words": list_words(questions, 1), "views": views}
+        info["houses"] = sorted({episode.house for episode in sources["train"].episodes})
+    splits, digest = {}, hashlib.sha256(views.encode())
+    for name, source in sources.items():
+        buckets = task.buckets if name == "train" else 1
+        splits[name] = Episodes(source, info["words"], buckets, ends=name == "train")
+        digest.update(repr([(e.name, e.question, e.actions) for e in source.episodes]).encode())
+        houses = {episode.house for episode in source.episodes}
+        notes.append(f"{name} has {len(source.episodes):,} episodes in {len(houses):,} houses.")
+        notes += _try_environment(task, name, source) if name != "train" else ()
+    return Data(splits, info, digest.hexdigest(), notes)
 
-    simulator: str = dataclasses.field(default="", metadata={"movable": True})
-    """With --data: my_module:make, where make() gives a cvljax.embodied.Environment."""
-    distances: tuple[int, ...] = (10, 30, 50)
-    """In evaluation, how many steps before an episode's end the agent starts."""
-    view_size: int = 32
-    """The side that views are scaled to; a multiple of 16."""
-    houses: int = 640
-    """How many training houses to generate when there is no data folder."""
-    val_houses: int = 16
-    """How many to generate for val."""
-    test_houses: int = 57
-    """How many to generate for test."""
-    held_out: float = 0.1
-    """The share of the training houses for a val or test split that the files lack."""
-    buckets: int = 3
-    """How many lengths the training episodes are padded to. Each costs one compilation."""
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_positive(self, "houses", "val_houses", "test_houses", "held_out", "buckets")
-        require_range(self, 0, 1, "held_out")
-        if min(self.distances, default=1) < 1:
-            raise InputError(f"distances must be positive, not {min(self.distances)}.")
-        if self.view_size not in range(16, 257, 16):
-            raise InputError(f"view_size must be a multiple of 16 up to 256, not {self.view_size}.")
+def generate(task: "EQA", name: str) -> Source:
+    count = {"train": task.houses, "val": task.val_houses, "test": task.test_houses}[name]
+    houses = _houses(count, name, size=task.view_size)
 
-    def check(self, path: Path | None) -> None:
-        if self.simulator and path is None:
-            raise InputError("--simulator needs --data, with episodes that were recorded in it.")
+    def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
+        return houses.render([houses.start(*each) for each in wanted])
 
-    def _generate(self, name: str) -> Source:
-        count = {"train": self.houses, "val": self.val_houses, "test": self.test_houses}[name]
-        houses = _houses(count, name, size=self.view_size)
+    return Source(houses.episodes, views, houses)
 
-        def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
-            return houses.render([houses.start(*each) for each in wanted])
 
-        return Source(houses.episodes, views, houses)
+def find_sources(
+    task: "EQA", path: Path | None, info: dict[str, Any] | None
+) -> tuple[dict[str, Source], str, list[str]]:
+    """The splits, a fingerprint of their views, and notes."""
+    if path is None:
+        return {name: generate(task, name) for name in ("train", "val", "test")}, "", []
+    tables, store = read_episodes(path, task.view_size)
+    given, notes = {name: own for name, own in tables.items() if name}, []
+    if info is not None and not given and info["views"] != store.fingerprint:
+        given["test"], trained = tables[None], set(info["houses"])
+        if seen := sum(episode.house in trained for episode in given["test"]):
+            notes.append(f"{seen:,} test {_SEEN}.")
+    elif None in tables:
+        given["train"] = given.get("train", []) + tables[None]
+    if info is None and "train" not in given:
+        raise InputError(f"{path} has no table of training episodes.")
+    notes += complete_splits(
+        given,
+        lambda train: _hold_out(train, task.held_out),
+        shared_by(lambda each: each.house),
+        _SEEN,
+    )
 
-    def _sources(
-        self, path: Path | None, info: dict[str, Any] | None
-    ) -> tuple[dict[str, Source], str, list[str]]:
-        """The splits, a fingerprint of their views, and notes."""
-        if path is None:
-            return {name: self._generate(name) for name in ("train", "val", "test")}, "", []
-        tables, store = read_episodes(path, self.view_size)
-        given, notes = {name: own for name, own in tables.items() if name}, []
-        if info is not None and not given and info["views"] != store.fingerprint:
-            given["test"], trained = tables[None], set(info["houses"])
-            if seen := sum(episode.house in trained for episode in given["test"]):
-                notes.append(f"{seen:,} test {_SEEN}.")
-        elif None in tables:
-            given["train"] = given.get("train", []) + tables[None]
-        if info is None and "train" not in given:
-            raise InputError(f"{path} has no table of training episodes.")
-        notes += complete_splits(
-            given,
-            lambda train: _hold_out(train, self.held_out),
-            shared_by(lambda each: each.house),
-            _SEEN,
-        )
+    def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
+        rows = [store.offsets[store.index[name]] + step for name, step in wanted]
+        return store.features[rows].reshape(-1, task.view_size, task.view_size, 3)
 
-        def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
-            rows = [store.offsets[store.index[name]] + step for name, step in wanted]
-            return store.features[rows].reshape(-1, self.view_size, self.view_size, 3)
+    environment = _import_simulator(task.simulator) if task.simulator else None
+    if environment is None:
+        notes.append("Without --simulator, only the imitation of recorded actions is scored.")
+    sources = {name: Source(own, views, environment) for name, own in given.items()}
+    return sources, store.fingerprint, notes
 
-        environment = _import_simulator(self.simulator) if self.simulator else None
-        if environment is None:
-            notes.append("Without --simulator, only the imitation of recorded actions is scored.")
-        sources = {name: Source(own, views, environment) for name, own in given.items()}
-        return sources, store.fingerprint, notes
 
-    def _try_environment(self, name: str, source: Source) -> list[str]:
-        """A simulator that fails should do so before the training. Returns notes."""
-        if (environment := source.environment) is None:
-            return []
-        state = environment.start(source.episodes[0].name, 0)
-        environment.distance(state)
-        self._views(environment, [state, environment.move(state, 0)])
-        most = max(len(episode.actions) for episode in source.episodes) - 1
-        return [
-            f"No {name} episode has {away} moves, so that distance is not scored. See --distances."
-            for away in self.distances
-            if away > most
-        ]
+def _try_environment(task: "EQA", name: str, source: Source) -> list[str]:
+    """A simulator that fails should do so before the training. Returns notes."""
+    if (environment := source.environment) is None:
+        return []
+    state = environment.start(source.episodes[0].name, 0)
+    environment.distance(state)
+    render(task, environment, [state, environment.move(state, 0)])
+    most = max(len(episode.actions) for episode in source.episodes) - 1
+    return [
+        f"No {name} episode has {away} moves, so that distance is not scored. See --distances."
+        for away in task.distances
+        if away > most
+    ]
 
-    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
-        sources, views, notes = self._sources(path, info)
-        if info is None:
-            questions = [episode.question for episode in sources["train"].episodes]
-            info = {"words": list_words(questions, 1), "views": views}
-            info["houses"] = sorted({episode.house for episode in sources["train"].episodes})
-        splits, digest = {}, hashlib.sha256(views.encode())
-        for name, source in sources.items():
-            buckets = self.buckets if name == "train" else 1
-            splits[name] = Episodes(source, info["words"], buckets, ends=name == "train")
-            digest.update(repr([(e.name, e.question, e.actions) for e in source.episodes]).encode())
-            houses = {episode.house for episode in source.episodes}
-            notes.append(f"{name} has {len(source.episodes):,} episodes in {len(houses):,} houses.")
-            notes += self._try_environment(name, source) if name != "train" else ()
-        return Data(splits, info, digest.hexdigest(), notes)
 
-    def _views(self, environment: Environment, states: Sequence[Any]) -> NDArray[np.uint8]:
-        views = fit_views(np.asarray(environment.render(states)), self.view_size, "render")
-        if len(views) != len(states):
-            raise InputError(f"render gave {len(views)} views for {len(states)} states.")
-        return views
+def render(task: "EQA", environment: Environment, states: Sequence[Any]) -> NDArray[np.uint8]:
+    views = fit_views(np.asarray(environment.render(states)), task.view_size, "render")
+    if len(views) != len(states):
+        raise InputError(f"render gave {len(views)} views for {len(states)} states.")
+    return views
 
 
 # `compare` loads the data once per method.

@@ -1,6 +1,7 @@
 """Navigation for embodied question answering, learned from shortest paths."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,26 +9,42 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
+from jax import Array
 
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
-from cvljax.counterfactual._objectives import Objective
+from cvljax._io.storage import Location
 from cvljax.data.episodes._episodes import ACTIONS
-from cvljax.tasks._intervening import MIXING, Intervening
-from cvljax.tasks._optimized import Optimized
+from cvljax.report import Section
+from cvljax.tasks._interventions import (
+    DISCOUNT,
+    ERM,
+    MIXING,
+    InterventionSettings,
+    check_interventions,
+    choose_objective,
+    first_state,
+    intervene,
+)
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
+from cvljax.tasks.eqa import _data, _walks
 from cvljax.tasks.eqa._navigator import Navigator
-from cvljax.tasks.eqa._walks import EQAWalks, Query
-from cvljax.train import Output, Step
-from cvljax.train._task import require_positive, require_range
+from cvljax.tasks.eqa._walks import Query
+from cvljax.train import Data, Output, Step, Trained
+from cvljax.train._task import Rows, as_path, require_positive, require_range
+
+METHODS = {"erm": ERM, **MIXING, "discount": DISCOUNT}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EQA(EQAWalks, Optimized, Intervening):
+class EQA(OptimizerSettings, InterventionSettings):
     """Walk to what a question asks about, in a house that was never seen."""
 
     name: ClassVar[str] = "eqa"
-    methods: ClassVar[tuple[str, ...]] = ("erm", *MIXING, "discount")
+    methods, method_help, method_settings = list_methods(METHODS)
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {
             "steps": 20,
@@ -56,7 +73,6 @@ class EQA(EQAWalks, Optimized, Intervening):
         },
     }
     queries: ClassVar[Mapping[str, type]] = {"predict": Query, "explain": Query}
-    _mixes_padding: ClassVar[bool] = True
 
     steps: int = 6000
     """The number of updates."""
@@ -81,43 +97,104 @@ class EQA(EQAWalks, Optimized, Intervening):
     strength: float = cf.Discount.strength
     """discount: how hard it presses."""
 
+    # The data.
+    simulator: str = dataclasses.field(default="", metadata={"movable": True})
+    """With --data: my_module:make, where make() gives a cvljax.embodied.Environment."""
+    distances: tuple[int, ...] = (10, 30, 50)
+    """In evaluation, how many steps before an episode's end the agent starts."""
+    view_size: int = 32
+    """The side that views are scaled to; a multiple of 16."""
+    houses: int = 640
+    """How many training houses to generate when there is no data folder."""
+    val_houses: int = 16
+    """How many to generate for val."""
+    test_houses: int = 57
+    """How many to generate for test."""
+    held_out: float = 0.1
+    """The share of the training houses for a val or test split that the files lack."""
+    buckets: int = 3
+    """How many lengths the training episodes are padded to. Each costs one compilation."""
+
+    # The closed loop.
+    walks: int = 256
+    """The most episodes of a split that are walked from each distance."""
+    max_actions: int = 100
+    """An agent that has not stopped by then is scored where it stands."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         require_positive(self, "hidden", "inflection_weight")
         require_range(self, 0, math.inf, "strength")
+        require_positive(self, "houses", "val_houses", "test_houses", "held_out", "buckets")
+        require_range(self, 0, 1, "held_out")
+        if min(self.distances, default=1) < 1:
+            raise InputError(f"distances must be positive, not {min(self.distances)}.")
+        if self.view_size not in range(16, 257, 16):
+            raise InputError(f"view_size must be a multiple of 16 up to 256, not {self.view_size}.")
+        require_positive(self, "walks", "max_actions")
+        check_optimizer(self)
+        check_interventions(self, METHODS)
 
     def check(self, path: Path | None) -> None:
-        super().check(path)
+        if self.simulator and path is None:
+            raise InputError("--simulator needs --data, with episodes that were recorded in it.")
         if self.method == "discount" and not self.question:
             raise InputError("discount moves trust from the question to the view, so it needs one.")
+
+    def load(self, path: Location | None, info: dict[str, Any] | None) -> Data:
+        return _data.load(self, as_path(path), info)
 
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Navigator:
         sizes = self.question * len(info["words"]), len(ACTIONS), self.view_size, self.hidden
         return Navigator(*sizes, gated=self.gated, rngs=rngs)
 
-    def _objective(self) -> Objective:
-        if self.method == "discount":
-            return cf.Discount(self.strength, **self._ascent())
-        return super()._objective()
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self)
 
-    def _predict(self, model: Navigator, inputs: dict[str, Any], batch: Any) -> cf.Prediction:
-        """A path's probability is a geometric mean of its actions', so length does not count."""
-        real, actions = batch["actions"] >= 0, jnp.maximum(batch["actions"], 0)
-        last = jnp.pad(actions[:, :-1], [(0, 0), (1, 0)], constant_values=len(ACTIONS))
-        logits, _ = model(inputs["image"][0], inputs["question"], last)
-        each = jnp.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], -1)[..., 0]
-        weights = real * jnp.where(actions == last, 1, self.inflection_weight)
-        right = jnp.mean(logits.argmax(-1) == actions, axis=1, where=real)
-        return cf.Prediction(jnp.average(each, axis=1, weights=weights), correct=right)
+    def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
+        return first_state(self)
 
     def loss(self, model: Navigator, batch: Any, step: Step) -> Output:
         modalities = ["image"] if self.method == "discount" else None
-        return self._intervene(_encode, self._predict, model, batch, step, modalities=modalities)
+        objective, predict = choose_objective(self, METHODS), functools.partial(_predict, self)
+        return intervene(
+            objective,
+            _encode,
+            predict,
+            model,
+            batch,
+            step,
+            modalities=modalities,
+            mixes_padding=True,
+        )
 
     def evaluate(self, model: Navigator, batch: Any, step: Step) -> Output:
-        found = self._predict(model, _encode(model, batch), batch)
+        found = _predict(self, model, _encode(model, batch), batch)
         accuracy = 100 * jnp.asarray(found.correct), jnp.sum(batch["actions"] >= 0, axis=1)
         return Output(-found.log_prob, {"accuracy": accuracy})
+
+    def measure(self, model: Navigator, split: Any) -> Mapping[str, float]:
+        return _walks.measure(self, model, split)
+
+    def tables(self, model: Navigator, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        return _walks.tables(self, model, splits)
+
+    def predict(self, trained: Trained, query: Query) -> Rows:
+        return _walks.predict(self, trained, query)
+
+    def explain(self, trained: Trained, query: Query) -> list[Section]:
+        return _walks.explain(self, trained, query)
+
+
+def _predict(task: EQA, model: Navigator, inputs: dict[str, Any], batch: Any) -> cf.Prediction:
+    """A path's probability is a geometric mean of its actions', so length does not count."""
+    real, actions = batch["actions"] >= 0, jnp.maximum(batch["actions"], 0)
+    last = jnp.pad(actions[:, :-1], [(0, 0), (1, 0)], constant_values=len(ACTIONS))
+    logits, _ = model(inputs["image"][0], inputs["question"], last)
+    each = jnp.take_along_axis(jax.nn.log_softmax(logits), actions[..., None], -1)[..., 0]
+    weights = real * jnp.where(actions == last, 1, task.inflection_weight)
+    right = jnp.mean(logits.argmax(-1) == actions, axis=1, where=real)
+    return cf.Prediction(jnp.average(each, axis=1, weights=weights), correct=right)
 
 
 def _encode(model: Navigator, batch: Any) -> dict[str, Any]:

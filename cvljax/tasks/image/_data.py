@@ -4,7 +4,7 @@ import base64
 import dataclasses
 import hashlib
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +15,9 @@ from cvljax.data._hold_out import complete_splits, hold_out_by_label
 from cvljax.data._sources import read_classed
 from cvljax.data.images._classed import SPLITS, store_pixels
 from cvljax.train import Data
+
+if TYPE_CHECKING:
+    from cvljax.tasks.image._task import ImageClassification
 
 Rows = NDArray[np.int64]
 
@@ -35,14 +38,16 @@ class _Images:
         return {"pixels": self.pixels[self.rows[rows]], "label": self.labels[self.rows[rows]]}
 
 
-def load_images(path: Path | None, info: dict[str, Any] | None, size: int, held_out: float) -> Data:
+def load_images(
+    task: "ImageClassification", path: Path | None, info: dict[str, Any] | None
+) -> Data:
     if path is None:
         raise InputError(f"image needs --data, a folder with {_WANTED}.")
     notes: list[str] = []
     with find_files(path) as files:
         if (images := read_classed(files, path, notes, named=True)) is None:
             raise InputError(f"{path} has no usable file. Expected {_WANTED}.")
-        pixels, digests, fingerprint = store_pixels(images, size)
+        pixels, digests, fingerprint = store_pixels(images, task.image_size)
     names, ranks = np.unique(images.classes, return_inverse=True)
     given, labels = images.splits[images.order], ranks[images.labels[images.order]]
     rows = {SPLITS[i]: np.flatnonzero(given == i) for i in np.unique(given)}
@@ -57,7 +62,7 @@ def load_images(path: Path | None, info: dict[str, Any] | None, size: int, held_
     def hold_out(train: Rows) -> tuple[Rows, Rows]:
         # Copies of one image stay together.
         distinct = np.sort(train[::-1][np.unique(digests[train[::-1]], return_index=True)[1]])
-        chosen = distinct[hold_out_by_label(labels[distinct], held_out)]
+        chosen = distinct[hold_out_by_label(labels[distinct], task.held_out)]
         if not len(chosen):
             raise InputError(f"{path} has too few different images per class to hold any out.")
         held = np.isin(digests[train], digests[chosen])

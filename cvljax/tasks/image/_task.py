@@ -1,37 +1,64 @@
 """Image classification with interventions on the pixels."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, cast
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from jax import Array, lax
 
 from cvljax import counterfactual as cf
+from cvljax._io.storage import Location
+from cvljax.counterfactual._objectives import Objective
 from cvljax.report import Section
-from cvljax.tasks._intervening import MIXING, Intervening, classified, held_out_output
-from cvljax.tasks._optimized import Optimized
+from cvljax.tasks._interventions import (
+    ERM,
+    MIXING,
+    InterventionSettings,
+    check_interventions,
+    choose_objective,
+    classified,
+    first_state,
+    held_out_output,
+    intervene,
+)
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
 from cvljax.tasks.image import _explain
 from cvljax.tasks.image._batch_norm import BatchMoments
 from cvljax.tasks.image._classifiers import Classifier
 from cvljax.tasks.image._data import load_images
 from cvljax.train import Data, Output, Step, Trained
-from cvljax.train._task import Rows, require_positive, require_range
+from cvljax.train._task import Rows, as_path, require_positive, require_range
 
 # CIFAR's 50,000 training images, less the tenth that is held out, in batches of 128.
 _EPOCH = 45_000 / 128
 
 
+def _unrolled(task: "ImageClassification") -> Objective:
+    plain = cast(cf.Counterfactual, MIXING["counterfactual"].make(task))
+    # A CPU's convolutions are several times faster outside a loop.
+    return dataclasses.replace(plain, unroll="cpu")
+
+
+METHODS = {
+    "erm": ERM,
+    **MIXING,
+    "counterfactual": dataclasses.replace(MIXING["counterfactual"], make=_unrolled),
+}
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ImageClassification(Optimized, Intervening):
+class ImageClassification(OptimizerSettings, InterventionSettings):
     """Label an image, on CIFAR or on your own folders."""
 
     name: ClassVar[str] = "image"
-    methods: ClassVar[tuple[str, ...]] = ("erm", *MIXING)
+    methods, method_help, method_settings = list_methods(METHODS)
     select: ClassVar[str] = "accuracy"
     maximize: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
@@ -56,7 +83,6 @@ class ImageClassification(Optimized, Intervening):
         "predict": _explain.Images,
         "explain": _explain.Query,
     }
-    _unroll: ClassVar[bool] = True
 
     steps: int = 2500
     """The number of updates."""
@@ -91,25 +117,29 @@ class ImageClassification(Optimized, Intervening):
         require_range(self, 0, 1, "held_out")
         require_range(self, 32 if self.network == "vgg-19" else 16, 1025, "image_size")
         require_range(self, 0, self.image_size, "shift")
+        check_optimizer(self)
+        check_interventions(self, METHODS)
 
-    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
-        return load_images(path, info, self.image_size, self.held_out)
+    def load(self, path: Location | None, info: dict[str, Any] | None) -> Data:
+        return load_images(self, as_path(path), info)
 
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Classifier:
         return Classifier(self.network, len(info["labels"]), rngs=rngs)
 
-    def _augment(self, image: Array, key: Array) -> Array:
-        moving, turning = jax.random.split(key)
-        padded = jnp.pad(image, [(self.shift, self.shift)] * 2 + [(0, 0)], mode="reflect")
-        corner = jax.random.randint(moving, (2,), 0, 2 * self.shift + 1)
-        moved = lax.dynamic_slice(padded, (*corner, 0 * corner[0]), image.shape)
-        return jnp.where(self.mirror & jax.random.bernoulli(turning), moved[:, ::-1], moved)
+    def optimizer(self) -> optax.GradientTransformation:
+        return make_optimizer(self)
+
+    def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
+        return first_state(self)
 
     def loss(self, model: Classifier, batch: Any, step: Step) -> Output:
         factual = BatchMoments(step.where, step.axis_name)
 
         def encode(_: Classifier, batch: Any) -> dict[str, Array]:
-            return {"image": jax.vmap(self._augment)(batch["pixels"], step.keys) / 255}
+            return {
+                "image": jax.vmap(functools.partial(_augment, self))(batch["pixels"], step.keys)
+                / 255
+            }
 
         def predict(given: Classifier, inputs: dict[str, Array], batch: Any) -> cf.Prediction:
             # Only the factual pass is given the model itself; the others get a passing copy.
@@ -122,7 +152,7 @@ class ImageClassification(Optimized, Intervening):
                 logits = model(inputs["image"], factual.frozen)
             return classified(logits, batch["label"])
 
-        return self._intervene(encode, predict, model, batch, step)
+        return intervene(choose_objective(self, METHODS), encode, predict, model, batch, step)
 
     def evaluate(self, model: Classifier, batch: Any, step: Step) -> Output:
         return held_out_output(classified(model(batch["pixels"] / 255), batch["label"]))
@@ -132,3 +162,11 @@ class ImageClassification(Optimized, Intervening):
 
     def explain(self, trained: Trained, query: _explain.Query) -> list[Section]:
         return _explain.explain(self, trained, query, self.image_size)
+
+
+def _augment(task: ImageClassification, image: Array, key: Array) -> Array:
+    moving, turning = jax.random.split(key)
+    padded = jnp.pad(image, [(task.shift, task.shift)] * 2 + [(0, 0)], mode="reflect")
+    corner = jax.random.randint(moving, (2,), 0, 2 * task.shift + 1)
+    moved = lax.dynamic_slice(padded, (*corner, 0 * corner[0]), image.shape)
+    return jnp.where(task.mirror & jax.random.bernoulli(turning), moved[:, ::-1], moved)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -13,21 +13,31 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax import latent
-from cvljax._io.errors import InputError
+from cvljax._io.storage import Location
 from cvljax.structures import BitVector
+from cvljax.tasks._methods import list_methods
 from cvljax.tasks.latent._bit_model import BitVAE
-from cvljax.tasks.latent._grey_images import flat_images, reconstructions
-from cvljax.tasks.latent._latent import LatentTask, recommending
+from cvljax.tasks.latent._grey_images import load_unlabelled, reconstructions
+from cvljax.tasks.latent._latent import (
+    EstimatorSettings,
+    check_estimators,
+    check_variable,
+    costs,
+    estimate,
+    make_estimator,
+    recommending,
+    review,
+)
 from cvljax.train import Data, Output, Split, Step
-from cvljax.train._task import Metrics, require_positive
+from cvljax.train._task import Metrics, as_path, require_positive
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class BitVectorVAE(LatentTask):
+class BitVectorVAE(EstimatorSettings):
     """A VAE on Fashion-MNIST that describes each image by a vector of bits."""
 
     name: ClassVar[str] = "bit-vae"
-    methods: ClassVar[tuple[str, ...]] = recommending("k-sparsemax")
+    methods, method_help, method_settings = list_methods(recommending("k-sparsemax"))
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {
             "steps": 20,
@@ -72,36 +82,22 @@ class BitVectorVAE(LatentTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_estimators(self)
         limits = (
             name for name in ("budget", "evaluated", "scored") if getattr(self, name) is not None
         )
         require_positive(self, "bits", "hidden", "samples", "examples", *limits)
 
     @property
-    def _width(self) -> int:
-        return self.bits
+    def estimator(self) -> latent.Estimator:
+        """The method, with those of the settings that it has."""
+        return make_estimator(self)
 
-    @property
-    def _structure(self) -> BitVector:
-        return BitVector(self.budget)
+    def check(self, path: Path | None) -> None:
+        check_variable(self, BitVector(self.budget), self.bits)
 
-    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
-        # The labels are not used, so any byte will do.
-        train, test = (x.pixels for x in flat_images(path, info, self.examples, classes=256))
-        # The last 5,000 of Fashion-MNIST's 60,000.
-        kept = len(train) - len(train) // 12
-        if kept == len(train):
-            raise InputError(f"{len(train)} training images are too few to hold out a twelfth.")
-        val, used = train[kept:][: self.evaluated], test[: self.evaluated]
-        scored = len(used[: self.scored])
-        note = (
-            f"Figures are for the first {len(val):,} of {len(train) - kept:,} validation images "
-            f"and the first {len(used):,} of {len(test):,} test images. bits_per_dim is for "
-            f"the first {scored:,} test images, with {self.samples:,} importance samples each."
-        )
-        splits = {"train": train[:kept], "val": val, "test": used}
-        images = {name: {"image": pixels} for name, pixels in splits.items()}
-        return Data(images, {"pixels": train.shape[1]}, notes=[note], assessed={"test": scored})
+    def load(self, path: Location | None, info: dict[str, Any] | None) -> Data:
+        return load_unlabelled(self, as_path(path), info)
 
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> BitVAE:
         return BitVAE(info["pixels"], self.bits, hidden=self.hidden, rngs=rngs)
@@ -110,26 +106,10 @@ class BitVectorVAE(LatentTask):
         return latent.init_state(self.estimator, key, info["pixels"])
 
     def loss(self, model: BitVAE, batch: Any, step: Step) -> Output:
-        return self._bound(model, batch["image"], step, training=True)
+        return _bound(self, model, batch["image"], step, training=True)
 
     def evaluate(self, model: BitVAE, batch: Any, step: Step) -> Output:
-        return self._bound(model, batch["image"], step, training=False)
-
-    def _bound(self, model: BitVAE, images: Array, step: Step, training: bool) -> Output:
-        """The negative ELBO under a uniform prior, in nats."""
-        x = images.astype(jnp.float32) / 255
-        found, state = self._estimate(
-            lambda image, z: (model.distortion(image, z), None),
-            model.encoder(x),
-            images,
-            x,
-            step,
-            training,
-        )
-        rate = self.bits * math.log(2) - found.entropy
-        bound = found.loss + rate
-        metrics = {"distortion": found.loss, "rate": rate, "elbo_bits_per_dim": _per_dim(bound, x)}
-        return Output(bound, {**metrics, **self._costs(found)}, state)
+        return _bound(self, model, batch["image"], step, training=False)
 
     def assess(self, model: BitVAE, batch: Any, step: Step) -> Metrics:
         images, prior = batch["image"], -self.bits * math.log(2)
@@ -138,7 +118,7 @@ class BitVectorVAE(LatentTask):
             model.encoder(images.astype(jnp.float32) / 255),
             images,
             self.estimator,
-            structure=self._structure,
+            structure=BitVector(self.budget),
             key=step.keys,
             samples=self.samples,
         )
@@ -146,6 +126,28 @@ class BitVectorVAE(LatentTask):
 
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
         return reconstructions(model, splits["val"], budget=self.budget)
+
+    def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
+        return review(self, rows)
+
+
+def _bound(task: BitVectorVAE, model: BitVAE, images: Array, step: Step, training: bool) -> Output:
+    """The negative ELBO under a uniform prior, in nats."""
+    x = images.astype(jnp.float32) / 255
+    found, state = estimate(
+        task,
+        BitVector(task.budget),
+        lambda image, z: (model.distortion(image, z), None),
+        model.encoder(x),
+        images,
+        x,
+        step,
+        training,
+    )
+    rate = task.bits * math.log(2) - found.entropy
+    bound = found.loss + rate
+    metrics = {"distortion": found.loss, "rate": rate, "elbo_bits_per_dim": _per_dim(bound, x)}
+    return Output(bound, {**metrics, **costs(task, task.bits, found)}, state)
 
 
 def _per_dim(nats: Array, images: Array) -> Array:

@@ -1,7 +1,6 @@
 """The semi-supervised VAE of Correia et al. (2020)."""
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -16,36 +15,31 @@ from jax import Array, lax
 from numpy.typing import NDArray
 
 from cvljax import latent
-from cvljax._io.errors import InputError
-from cvljax.data.images._idx import Images
-from cvljax.tasks.latent._grey_images import flat_images, reconstructions
-from cvljax.tasks.latent._latent import LatentTask
+from cvljax._io.storage import Location
+from cvljax.structures import Categorical
+from cvljax.tasks._methods import list_methods
+from cvljax.tasks.latent._grey_images import DIGITS, load_partly_labelled, reconstructions
+from cvljax.tasks.latent._latent import (
+    EstimatorSettings,
+    check_estimators,
+    check_variable,
+    costs,
+    estimate,
+    make_estimator,
+    recommending,
+    review,
+)
 from cvljax.tasks.latent._semisup_model import SemiSupervisedVAE
 from cvljax.train import Data, Output, Split, Step
-from cvljax.train._task import require_positive, require_range
-
-
-@dataclasses.dataclass(frozen=True)
-class _Pairs:
-    """Each unlabelled image with a labelled one, so that a batch holds as many of each."""
-
-    unlabelled: NDArray[np.uint8]
-    labelled: Images
-
-    def __len__(self) -> int:
-        return max(len(self.unlabelled), len(self.labelled.labels))
-
-    def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
-        pixels, labels = (x[rows % len(x)] for x in self.labelled)
-        unlabelled = self.unlabelled[rows % len(self.unlabelled)]
-        return {"image": pixels, "label": labels, "unlabelled": unlabelled}
+from cvljax.train._task import as_path, require_positive, require_range
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SemisupVAE(LatentTask):
+class SemisupVAE(EstimatorSettings):
     """A VAE on MNIST that learns the digit from few labels, summing over it where it has none."""
 
     name: ClassVar[str] = "semisup-vae"
+    methods, method_help, method_settings = list_methods(recommending("sparsemax"))
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {"steps": 60, "warm_steps": 20, "eval_every": 20, "hidden": 32, "examples": 600},
         # 100 epochs of the 5,000 labelled images, then 200 of the 45,000 others.
@@ -98,43 +92,22 @@ class SemisupVAE(LatentTask):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        check_estimators(self)
         require_positive(self, "warm_learning_rate", "labelled", "hidden", "style", "examples")
         weights = ("weight_decay", "classification_weight", "unlabelled_weight")
         require_range(self, 0, math.inf, "warm_steps", "final_rate_share", *weights)
         require_range(self, 0, 1, "labelled")
 
     @property
-    def _width(self) -> int:
-        return 10
+    def estimator(self) -> latent.Estimator:
+        """The method, with those of the settings that it has."""
+        return make_estimator(self)
 
-    def load(self, path: Path | None, info: dict[str, Any] | None) -> Data:
-        train, test = flat_images(path, info, self.examples, self._width)
-        # One fixed split for every seed and method: on MNIST 10,000, 5,000 and 45,000 images.
-        order = np.random.default_rng(0).permutation(len(train.labels))
-        held = len(order) // 6
-        val, labelled, rest = np.split(
-            order, [held, held + round(self.labelled * (len(order) - held))]
-        )
-        if not (len(val) and len(labelled) and len(rest)):
-            raise InputError(
-                f"{len(order)} training images, with a share of {self.labelled} labelled, are too "
-                "few to make validation, labelled and unlabelled sets."
-            )
-        notes = [f"{len(labelled):,} training images are labelled and {len(rest):,} are not."]
-        if self.steps <= self.warm_steps:
-            notes.append(f"The run ends within the warm start of {self.warm_steps} steps.")
-        return Data(
-            {
-                "train": _Pairs(
-                    train.pixels[rest], Images(train.pixels[labelled], train.labels[labelled])
-                ),
-                "val": {"image": train.pixels[val], "label": train.labels[val]},
-                "test": {"image": test.pixels, "label": test.labels},
-            },
-            {"pixels": train.pixels.shape[1]},
-            hashlib.sha256(train.pixels.tobytes() + train.labels.tobytes()).hexdigest(),
-            notes,
-        )
+    def check(self, path: Path | None) -> None:
+        check_variable(self, Categorical(), DIGITS)
+
+    def load(self, path: Location | None, info: dict[str, Any] | None) -> Data:
+        return load_partly_labelled(self, as_path(path), info)
 
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> SemiSupervisedVAE:
         return SemiSupervisedVAE(info["pixels"], style=self.style, hidden=self.hidden, rngs=rngs)
@@ -156,24 +129,24 @@ class SemisupVAE(LatentTask):
         return latent.init_state(self.estimator, key, info["pixels"])
 
     def loss(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
-        x, noise = self._draw(batch["image"], step.keys, 0)
-        supervised, accuracy = self._labelled(model, x, noise, batch["label"])
+        x, noise = _draw(self, batch["image"], step.keys, 0)
+        supervised, accuracy = _labelled(self, model, x, noise, batch["label"])
 
         def unlabelled() -> tuple[latent.Estimate, Any]:
-            return self._unlabelled(model, *self._draw(batch["unlabelled"], step.keys, 1), step)
+            return _unlabelled(self, model, *_draw(self, batch["unlabelled"], step.keys, 1), step)
 
         warm, blank = step.number < self.warm_steps, jax.eval_shape(unlabelled)[0]
         blank = jax.tree.map(jnp.zeros_like, blank)
         found, state = lax.cond(warm, lambda: (blank, step.state), unlabelled)
-        metrics = {"accuracy": accuracy, **self._costs(found, ~warm)}
+        metrics = {"accuracy": accuracy, **costs(self, DIGITS, found, ~warm)}
         return Output(supervised + self.unlabelled_weight * found.loss, metrics, state)
 
     def evaluate(self, model: SemiSupervisedVAE, batch: Any, step: Step) -> Output:
         """The training objective, with each image as both the labelled and the unlabelled one."""
-        x, noise = self._draw(batch["image"], step.keys, 0)
-        supervised, accuracy = self._labelled(model, x, noise, batch["label"])
-        found, _ = self._unlabelled(model, x, noise, step, training=False)
-        metrics = {"accuracy": accuracy, "negative_elbo": found.loss, **self._costs(found)}
+        x, noise = _draw(self, batch["image"], step.keys, 0)
+        supervised, accuracy = _labelled(self, model, x, noise, batch["label"])
+        found, _ = _unlabelled(self, model, x, noise, step, training=False)
+        metrics = {"accuracy": accuracy, "negative_elbo": found.loss, **costs(self, DIGITS, found)}
         return Output(supervised + self.unlabelled_weight * found.loss, metrics)
 
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
@@ -181,38 +154,48 @@ class SemisupVAE(LatentTask):
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
         """A single digit is the aim here, and the labels keep the classifier learning."""
-        return () if self.classification_weight else super().review(rows)
+        return () if self.classification_weight else review(self, rows)
 
-    def _draw(self, images: Array, keys: Array, stream: int) -> tuple[Array, Array]:
-        """Freshly binarised pixels, and the noise of the style."""
 
-        def draw(image: Array, key: Array) -> tuple[Array, Array]:
-            pixels, style = jax.random.split(jax.random.fold_in(key, stream))
-            binary = jax.random.bernoulli(pixels, image / 255).astype(jnp.float32)
-            return binary, jax.random.normal(style, (self.style,), jnp.float32)
+def _draw(task: SemisupVAE, images: Array, keys: Array, stream: int) -> tuple[Array, Array]:
+    """Freshly binarised pixels, and the noise of the style."""
 
-        return jax.vmap(draw)(images, keys)
+    def draw(image: Array, key: Array) -> tuple[Array, Array]:
+        pixels, style = jax.random.split(jax.random.fold_in(key, stream))
+        binary = jax.random.bernoulli(pixels, image / 255).astype(jnp.float32)
+        return binary, jax.random.normal(style, (task.style,), jnp.float32)
 
-    def _labelled(
-        self, model: SemiSupervisedVAE, x: Array, noise: Array, labels: Array
-    ) -> tuple[Array, Array]:
-        scores = model.classifier(x)
-        mistake = latent.label_loss(scores, labels, self.estimator)
-        accuracy = 100.0 * (jnp.argmax(scores, -1) == labels)
-        loss = model.negative_elbo(x, labels, noise) + self.classification_weight * mistake
-        return loss, accuracy
+    return jax.vmap(draw)(images, keys)
 
-    def _unlabelled(
-        self, model: SemiSupervisedVAE, x: Array, noise: Array, step: Step, training: bool = True
-    ) -> tuple[latent.Estimate, Any]:
-        """An estimate whose loss is the negative ELBO, under a uniform prior over the digit."""
 
-        def decode(row: tuple[Array, Array], z: Array) -> tuple[Array, None]:
-            return model.negative_elbo(row[0], z, row[1]), None
+def _labelled(
+    task: SemisupVAE, model: SemiSupervisedVAE, x: Array, noise: Array, labels: Array
+) -> tuple[Array, Array]:
+    scores = model.classifier(x)
+    mistake = latent.label_loss(scores, labels, task.estimator)
+    accuracy = 100.0 * (jnp.argmax(scores, -1) == labels)
+    loss = model.negative_elbo(x, labels, noise) + task.classification_weight * mistake
+    return loss, accuracy
 
-        found, state = self._estimate(decode, model.classifier(x), (x, noise), x, step, training)
-        bound = found.loss - found.entropy + math.log(model.classes)
-        return dataclasses.replace(found, loss=bound), state
+
+def _unlabelled(
+    task: SemisupVAE,
+    model: SemiSupervisedVAE,
+    x: Array,
+    noise: Array,
+    step: Step,
+    training: bool = True,
+) -> tuple[latent.Estimate, Any]:
+    """An estimate whose loss is the negative ELBO, under a uniform prior over the digit."""
+
+    def decode(row: tuple[Array, Array], z: Array) -> tuple[Array, None]:
+        return model.negative_elbo(row[0], z, row[1]), None
+
+    found, state = estimate(
+        task, Categorical(), decode, model.classifier(x), (x, noise), x, step, training
+    )
+    bound = found.loss - found.entropy + math.log(model.classes)
+    return dataclasses.replace(found, loss=bound), state
 
 
 def _restart_at(step: int, inner: optax.GradientTransformation) -> optax.GradientTransformation:
