@@ -92,9 +92,8 @@ def from_arrays(arrays: Arrays, like: Any) -> Any:
             return jax.random.wrap_key_data(new, impl=jax.random.key_impl(old))
         return new.astype(old.dtype)
 
-    return jax.tree.structure(like).unflatten(
-        itertools.starmap(restore, _named_leaves(like).items())
-    )
+    leaves = itertools.starmap(restore, _named_leaves(like).items())
+    return jax.tree.unflatten(jax.tree.structure(like), leaves)
 
 
 def split_parts(state: TrainState, best: Weights) -> dict[str, Any]:

@@ -6,6 +6,8 @@ import io
 import re
 import tarfile
 import threading
+import time
+import types
 import zipfile
 
 import pytest
@@ -13,7 +15,7 @@ import pytest
 from cvljax._io.storage import locked
 from cvljax.cli import main
 from cvljax.data import download
-from cvljax.data._fetch import catalogue
+from cvljax.data._fetch import catalogue, transfer
 from cvljax.train import InputError
 
 CONTENT = bytes(range(256)) * 1000
@@ -23,6 +25,13 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         server.requests.append((self.path, self.headers["Range"]))
+        if server.refusals:
+            status, headers = server.refusals.pop(0)
+            self.send_response_only(status)
+            for header in headers.items():
+                self.send_header(*header)
+            self.end_headers()
+            return
         if (content := server.files.get(self.path[1:])) is None:
             self.send_error(404)
             return
@@ -37,10 +46,12 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(206 if resumes else 200)
         self.send_header("ETag", tag)
         self.send_header("Content-Type", server.type)
-        self.send_header("Content-Length", str(len(content) - start))
-        self.send_header("Content-Range", f"bytes {start}-{len(content) - 1}/{len(content)}")
+        start, end, total = server.part(start, len(content)) if resumes else (0, len(content), 0)
+        self.send_header("Content-Length", str(end - start))
+        if resumes:
+            self.send_header("Content-Range", f"bytes {start}-{end - 1}/{total}")
         self.end_headers()
-        self.wfile.write(content[start:][: server.cuts.pop(0) if server.cuts else None])
+        self.wfile.write(content[start:end][: server.cuts.pop(0) if server.cuts else None])
 
     def log_message(self, *args):
         pass
@@ -52,6 +63,9 @@ def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Handler) as own:
         own.files, own.cuts, own.requests, own.ranges, own.type = {}, [], [], True, "text/plain"
+        own.refusals, own.waits, own.part = [], [], lambda start, size: (start, size, size)
+        clock = types.SimpleNamespace(sleep=own.waits.append, time=time.time)
+        monkeypatch.setattr(transfer, "time", clock)
         own.address = f"http://127.0.0.1:{own.server_port}"
 
         def publish(name, content, digest=None):
@@ -111,6 +125,60 @@ def test_a_later_call_resumes_unless_the_file_has_changed(server, tmp_path, late
     download("ours", tmp_path)
     assert (tmp_path / "a.bin").read_bytes() == later
     assert server.requests[-1][1] == "bytes=1000-"
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda start, size: (start, min(start + 50_000, size), size),
+        lambda start, size: (start, min(start + 50_000, size), "*"),
+        lambda start, size: (start - 10, size, size),
+        lambda start, size: (start + 10, size, size),
+        lambda start, size: (start, size - 10, size - 10),
+    ],
+    ids=["short", "no size", "earlier", "later", "another size"],
+)
+def test_an_answer_with_part_of_the_range(server, tmp_path, part):
+    server.publish("a.bin", CONTENT)
+    server.cuts, server.part = [1000], part
+    download("ours", tmp_path)
+    assert (tmp_path / "a.bin").read_bytes() == CONTENT
+
+
+NOON = "Sun, 06 Nov 1994 12:00:{:02} GMT"
+
+
+@pytest.mark.parametrize(
+    ("refusals", "waits"),
+    [
+        ([(503, {"Retry-After": "2"})] * 4, [2] * 4),
+        ([(429, {"Retry-After": NOON.format(7), "Date": NOON.format(0)})], [7]),
+        ([(429, {"Retry-After": NOON.format(7)})], [0]),
+        ([(429, {}), (502, {"Retry-After": "soon"})], [1, 2]),
+    ],
+)
+def test_it_waits_as_the_server_asks(server, tmp_path, refusals, waits):
+    server.publish("a.bin", CONTENT)
+    server.refusals = list(refusals)
+    download("ours", tmp_path)
+    assert (server.waits, (tmp_path / "a.bin").read_bytes()) == (waits, CONTENT)
+
+
+@pytest.mark.parametrize(("seconds", "waits"), [(86400, []), (1, [1] * 8)])
+def test_it_does_not_wait_for_ever(server, tmp_path, seconds, waits):
+    server.publish("a.bin", CONTENT)
+    server.refusals = [(503, {"Retry-After": str(seconds)})] * 20
+    with pytest.raises(InputError, match=f"come back in {seconds:,} seconds"):
+        download("ours", tmp_path)
+    assert server.waits == waits
+
+
+@pytest.mark.parametrize(
+    ("name", "advice"), [("bottom-up", "LXMERT"), ("vqa-cp-v2", "cvljax split")]
+)
+def test_a_set_whose_address_is_gone_says_what_to_do(server, tmp_path, name, advice):
+    with pytest.raises(InputError, match=advice):
+        download(name, tmp_path, mirror=server.address)
 
 
 def test_a_whole_download_survives_a_failure_to_unpack(server, tmp_path, monkeypatch):

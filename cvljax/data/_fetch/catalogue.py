@@ -32,6 +32,8 @@ class Entry(NamedTuple):
     kind: str | None
     """`None` for files that go with another data set."""
     sources: tuple[Source, ...]
+    advice: str = ""
+    """What to do if the files cannot be had."""
 
 
 def _at(kind: str | None, base: str, *names: str | tuple[str, str]) -> Entry:
@@ -40,6 +42,18 @@ def _at(kind: str | None, base: str, *names: str | tuple[str, str]) -> Entry:
 
 
 _GITHUB = "https://raw.githubusercontent.com"
+_WITHOUT_VQA_CP = (
+    "Users report that this server is gone, so repeating may not help. If you have a copy, put it "
+    "in that folder or name its server with --mirror. Otherwise run `cvljax download vqa-v2` and "
+    "`cvljax split data/vqa-v2 --out data/vqa-cp`. That split has changing priors too, but is not "
+    "the published one, so its scores are not comparable."
+)
+_WITHOUT_BOTTOM_UP = (
+    "Users report that this address is gone, so repeating may not help. LXMERT publishes features "
+    "of the same kind, train2014_obj36.zip and val2014_obj36.zip: see "
+    "https://github.com/airsplay/lxmert, and give their folder as --images. Or run "
+    "`cvljax download coco` and use --images data/coco, which a pretrained ResNet encodes."
+)
 
 CATALOGUE: Mapping[str, Entry] = {
     "mnist": _at(
@@ -148,6 +162,8 @@ CATALOGUE: Mapping[str, Entry] = {
             for a in ("train", "test")
             for b in ("questions", "annotations")
         ),
-    ),
-    "bottom-up": _at(None, "https://storage.googleapis.com/up-down-attention", "trainval_36.zip"),
+    )._replace(advice=_WITHOUT_VQA_CP),
+    "bottom-up": _at(
+        None, "https://storage.googleapis.com/up-down-attention", "trainval_36.zip"
+    )._replace(advice=_WITHOUT_BOTTOM_UP),
 }

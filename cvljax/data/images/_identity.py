@@ -212,8 +212,8 @@ def _keys(steps: dict[str, _Steps], chosen: dict[str, int]) -> dict[str, str]:
         fullest = [max(each, key=lambda name: (len(steps[name]), len(name))) for each in images]
         ends = [[steps[name][:n] for n in range(1, len(steps[name]) + 1)] for name in fullest]
         counts = collections.Counter(itertools.chain(*ends))
-        for each, name, own in zip(images, fullest, ends, strict=True):
-            unique = ("/".join(reversed(end)) for end in own if counts[end] == 1)
+        for each, name, ways in zip(images, fullest, ends, strict=True):
+            unique = ("/".join(reversed(end)) for end in ways if counts[end] == 1)
             keys |= dict.fromkeys(each, next(unique, _tidy(name)))
     return keys
 
