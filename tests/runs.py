@@ -5,17 +5,35 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from flax import nnx
 
 from cvljax import train
+from cvljax.cli import main
 
 ROOT = Path(__file__).parent.parent
 
 
 def fit(task, out, **options):
     return train.fit(task, out, **{"devices": 1, "log_every": 3, "verbose": False, **options})
+
+
+class _Reached(BaseException):
+    pass
+
+
+def parsed(command):
+    """The tasks that `cvljax train` or `cvljax compare` would hand to the trainer."""
+    pytest.importorskip("tyro")
+
+    def stop(tasks, *args, **options):
+        raise _Reached(tasks if isinstance(tasks, list) else [tasks])
+
+    with mock.patch.multiple(train, fit=stop, compare=stop), pytest.raises(_Reached) as reached:
+        main(command.split())
+    return reached.value.args[0]
 
 
 def log(run):

@@ -66,6 +66,8 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         ("compare vqa --method erm", "--methods"),
         ("compare vqa --methods erm erm", "different methods"),
         ("train vqa --blind", "Pass --method erm"),
+        ("train bit-vae --where a=b", "bit-vae reads no table"),
+        ("compare semisup-vae --natural=more.csv", "cannot score a further file"),
         ("evaluate .", "not a run folder"),
         ("predict . --question why", "not a run folder"),
         ("split . --out ../sides", "has no questions"),

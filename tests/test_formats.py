@@ -1,24 +1,31 @@
-"""What format 1 stored must open in every release. The archive is never written again."""
+"""What format 1 stored must open in every release. The archives are never written again."""
 
 import json
 import zipfile
 from pathlib import Path
 
+import jax
 import pytest
 
 from cvljax import report, train
 from cvljax._io.run_folder import RunFolder
-from cvljax.tasks import VQA
+from cvljax.tasks import TASKS, VQA
+from cvljax.train._batches import load
 from cvljax.train._config import stored_task
+from cvljax.train._steps import Stepper, leaf_name, make_mesh
 from tests.helpers import close
-from tests.runs import log
+from tests.runs import log, parsed
 from tests.samples import SAMPLES
+
+
+def unpack(name, folder):
+    with zipfile.ZipFile(Path(__file__).parent / "fixtures" / name) as archive:
+        archive.extractall(folder)
 
 
 @pytest.fixture
 def stored(tmp_path):
-    with zipfile.ZipFile(Path(__file__).parent / "fixtures" / "format-1.zip") as archive:
-        archive.extractall(tmp_path)
+    unpack("format-1.zip", tmp_path)
     return tmp_path / "run", tmp_path / "prepared"
 
 
@@ -53,3 +60,22 @@ def test_a_newer_format_is_refused(stored, name):
     path.write_text(json.dumps({**json.loads(path.read_text()), "format": 2}))
     with pytest.raises(train.InputError, match=r"format 2.*Upgrade cvljax"):
         train.evaluate(VQA, stored[0], data=stored[1])
+
+
+@pytest.mark.parametrize("name", TASKS)
+def test_each_released_command_finds_the_settings_data_and_arrays_that_it_stored(
+    name, tmp_path, monkeypatch
+):
+    """The archive has each run's config.json and data.json, and the shapes of its checkpoint."""
+    unpack("format-1-tasks.zip", tmp_path)
+    monkeypatch.chdir(tmp_path)
+    released, run = json.loads(Path(f"{name}.json").read_text()), RunFolder(Path("runs", name))
+    for sample in set(released["command"].split()) & set(SAMPLES):
+        SAMPLES[sample].make(tmp_path / sample)
+    (task,), data = parsed(released["command"]), run.config()["data"]
+    assert task == stored_task(TASKS[name], run)
+    assert load(task, data["path"]).fingerprint == data["fingerprint"]
+    assert load(task, data["path"], run.info()).fingerprint == data["fingerprint"].split("+")[0]
+    first_state = Stepper(task, run.info(), make_mesh(1))._first_state
+    leaves = jax.tree.leaves_with_path(jax.eval_shape(first_state, jax.random.key(0), {}))
+    assert {leaf_name(path): list(x.shape) for path, x in leaves} == released["shapes"]

@@ -124,9 +124,12 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
     kind = _find_task(name)
 
     from cvljax import report, train
+    from cvljax.cli import _settings
     from cvljax.report._summary import summarize_results
+    from cvljax.train._compare import run_folders
     from cvljax.train._hosts import is_first
 
+    arguments, given = _settings.join_data_flags(kind, arguments), _settings.named_in(arguments)
     methods = (f"  {each:16}{kind.method_help.get(each, '')}".rstrip() for each in kind.methods)
     description = "\n".join([_first_line(kind), "", "Methods, the default first:", *methods])
 
@@ -137,6 +140,8 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
     if command == "train":
         one, task = parse(_flags.Train(), known.method)
         out = one.out or _default_folder(task, one, f"{task.method}-seed{one.seed}")
+        task = _settings.resumed(task, one.preset, given, [RunFolder(out.expanduser())])
+        _settings.warn_of_ignored(kind, [task.method], given)
         summary = summarize_results(
             [train.fit(task, out, seed=one.seed, profile=one.profile, **_shared(one))]
         )
@@ -147,6 +152,10 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
         tasks = [parse(_flags.Compare(), method)[1] for method in many.methods or kind.methods]
         tasks = tasks if many.methods else _applicable(tasks, many.data)
         out = many.out or _default_folder(task, many, "compare")
+        for place, task in enumerate(tasks):
+            runs = run_folders(out.expanduser(), task.method, many.seeds)
+            tasks[place] = _settings.resumed(task, many.preset, {"method", *given}, runs)
+        _settings.warn_of_ignored(kind, [task.method for task in tasks], given)
         summary = train.compare(tasks, out, seeds=many.seeds, **_shared(many))
     if is_first():
         report.print_summary(summary)

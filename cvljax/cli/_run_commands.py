@@ -10,7 +10,7 @@ from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
 from cvljax._io.storage import write_text
 from cvljax._io.terminal import inert
-from cvljax.cli import _flags
+from cvljax.cli import _flags, _settings
 from cvljax.report._export import to_csv
 from cvljax.report._summary import as_table, summarize_results
 from cvljax.report._text import print_tables
@@ -19,6 +19,7 @@ from cvljax.train._evaluate import query_type
 
 
 def evaluate(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+    arguments = _settings.join_data_flags(kind, arguments)
     flags = _flags.Evaluate(), _flags.replacements(kind, movable(kind))
     options, given = _flags.parse(
         "cvljax evaluate RUN", f"For a run of {kind.name}.", *flags, arguments

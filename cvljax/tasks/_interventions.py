@@ -32,7 +32,7 @@ class InterventionSettings(Task):
     lam: float = 1.0
     """The weight of changing the answer against keeping the input (Eq. 3)."""
     search_rate: float | None = None
-    """The rate of the ascent on u: 0.01 for counterfactual, and 0.1 for discount."""
+    """The step size of the ascent on u: 0.01 for counterfactual, and 0.1 for discount."""
     search_steps: int | None = None
     """The steps of the ascent on u: 10 for counterfactual, and 1 for discount."""
 

@@ -17,11 +17,11 @@ class OptimizerSettings(Task):
     algorithm: Literal["adam", "adamax", "adagrad", "momentum", "sgd"] = "adam"
     """The optimiser. momentum is SGD with a momentum of 0.9."""
     final_rate_share: float = 0.02
-    """The rate falls along a cosine to this share of itself; 1 keeps it constant."""
+    """The learning rate falls along a cosine to this share of itself; 1 keeps it constant."""
     warm_steps: int = 0
-    """The steps over which the rate rises from a fifth of itself."""
+    """The steps over which the learning rate rises from a fifth of itself."""
     rate_drops: tuple[int, ...] = ()
-    """The steps at which the rate falls to a tenth. A step may be named more than once."""
+    """The steps at which the learning rate falls to a tenth. A step may be repeated."""
     weight_decay: float = 0.0
     """On the matrices. It is decoupled for adam and adamax, and an L2 penalty for the others."""
     max_gradient_norm: float = 5.0

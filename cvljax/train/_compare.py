@@ -19,6 +19,10 @@ from cvljax.train._steps import Stepper, make_mesh
 from cvljax.train._task import Task
 
 
+def run_folders(out: Path, method: str, seeds: int) -> list[RunFolder]:
+    return [RunFolder(out / f"{method}-seed{seed}") for seed in range(seeds)]
+
+
 def compare(
     tasks: Sequence[Task],
     out: Location,
@@ -51,15 +55,12 @@ def compare(
         raise InputError(f"seeds must be positive, not {seeds}.")
     if RunFolder(folder).has("config") or folder.is_file():
         raise InputError(f"{folder} is a single run or a file. Choose another --out.")
-    runs = {(m, s): RunFolder(folder / f"{m}-seed{s}") for m in methods for s in range(seeds)}
-    tasks = [
-        keep_older(task, [runs[task.method, seed] for seed in range(seeds)], logging.verbose)
-        for task in tasks
-    ]
+    runs = {method: run_folders(folder, method, seeds) for method in methods}
+    tasks = [keep_older(task, runs[task.method], logging.verbose) for task in tasks]
     # Refuse now, not after hours of the earlier runs.
     for task in tasks:
         for seed in range(seeds):
-            check_run(runs[task.method, seed], task, seed, data)
+            check_run(runs[task.method][seed], task, seed, data)
 
     told: set[str] = set()
     for task in tasks:
@@ -70,10 +71,10 @@ def compare(
                 told.add(note)
         stepper = Stepper(task, loaded.info, mesh)
         for seed in range(seeds):
-            fit_loaded(stepper, runs[task.method, seed], loaded, seed, logging)
+            fit_loaded(stepper, runs[task.method][seed], loaded, seed, logging)
 
     def conclude() -> dict[str, Any]:
-        paths = [run.path for run in runs.values()]
+        paths = [run.path for own in runs.values() for run in own]
         summary = {"format": FORMAT, **summarize(paths)}
         write_json(folder / "comparison.json", summary)
         write_report(paths, folder / "report.html")

@@ -23,9 +23,9 @@ from cvljax.train._task import Task, alternatives
 T = TypeVar("T", bound=Task)
 
 
-def _holds(hint: Any, kind: type) -> bool:
-    """Whether a value of this type may be a `kind`, or a tuple with one."""
-    return hint is kind or any(_holds(part, kind) for part in typing.get_args(hint))
+def _holds(hint: Any, kind: Any) -> bool:
+    """Whether the type is `kind`, or has it at any depth, as a union or a tuple may."""
+    return hint == kind or any(_holds(part, kind) for part in typing.get_args(hint))
 
 
 def _hints(kind: type[Task]) -> dict[str, Any]:
@@ -40,6 +40,8 @@ def movable(kind: type[Task]) -> set[str]:
 
 
 def _to_json(value: Any, hint: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _to_json(item, hint) for key, item in value.items()}
     if isinstance(value, tuple | list):
         return [_to_json(item, hint) for item in value]
     if isinstance(value, os.PathLike) or (isinstance(value, str) and Path in alternatives(hint)):
@@ -51,8 +53,10 @@ def _to_json(value: Any, hint: Any) -> Any:
 def _from_json(value: Any, hint: Any) -> Any:
     if isinstance(value, list):
         return tuple(_from_json(item, hint) for item in value)
-    is_number = value in ("inf", "-inf", "nan") and not (_holds(hint, str) or _holds(hint, Path))
-    return float(value) if is_number and value not in typing.get_args(hint) else value
+    if isinstance(value, dict):
+        return {key: _from_json(item, hint) for key, item in value.items()}
+    is_text = not _holds(hint, float) and any(_holds(hint, kind) for kind in (str, Path, value))
+    return float(value) if value in ("inf", "-inf", "nan") and not is_text else value
 
 
 def _settings(task: Task) -> dict[str, Any]:

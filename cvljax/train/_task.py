@@ -178,7 +178,7 @@ class Task(abc.ABC):
     precision: Literal["float32", "bfloat16"] = "float32"
     """bfloat16 casts what linear layers and convolutions multiply; float32 leaves it to JAX."""
     learning_rate: float = 1e-3
-    """The optimiser's rate."""
+    """The optimiser's learning rate."""
     eval_every: int = 200
     """Steps between validations. The best one chooses the weights that are reported."""
 
@@ -201,8 +201,8 @@ class Task(abc.ABC):
             raise InputError(
                 f"{self.name} has no method {self.method!r}. Choose from {', '.join(self.methods)}."
             )
-        for field in dataclasses.fields(self):
-            name, hint = field.name, hints[field.name]
+        for name in (field.name for field in dataclasses.fields(self) if field.init):
+            hint = hints[name]
             object.__setattr__(self, name, _conform(getattr(self, name), hint))
             choices = typing.get_args(hint) if typing.get_origin(hint) is Literal else None
             if choices and getattr(self, name) not in choices:
@@ -217,8 +217,7 @@ class Task(abc.ABC):
     @classmethod
     def from_preset(cls, preset: str = "cpu", **settings: Any) -> Self:
         """The task at `quick`, `cpu` or `paper` settings, with any of them overridden."""
-        known = dict.fromkeys([*PRESETS, *(name for name in cls.presets if "/" not in name)])
-        if preset not in known:
+        if preset not in (known := preset_names(cls)):
             raise InputError(f"There is no preset {preset!r}. Choose from {', '.join(known)}.")
         method = settings.get("method") or cls.methods[0]
         chosen = {**cls.presets.get(preset, {}), **cls.presets.get(f"{preset}/{method}", {})}
@@ -290,6 +289,10 @@ class Task(abc.ABC):
     def optimizer(self) -> optax.GradientTransformation:
         """Adam by default. When a run is extended, `self.steps` keeps its original value."""
         return optax.adam(self.learning_rate)
+
+
+def preset_names(kind: type[Task]) -> list[str]:
+    return list(dict.fromkeys([*PRESETS, *(name for name in kind.presets if "/" not in name)]))
 
 
 def as_path(location: Location | None) -> Path | None:

@@ -79,7 +79,7 @@ class EQA(OptimizerSettings, InterventionSettings):
     batch_size: int = 12
     """Episodes per update, over all devices."""
     learning_rate: float = 5e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     max_gradient_norm: float = 1.0
     """Longer gradients are scaled down to this; inf for no limit."""
     eval_every: int = 1000
@@ -95,7 +95,7 @@ class EQA(OptimizerSettings, InterventionSettings):
     prior: float = 0.75
     """u has the prior Beta(prior, prior), from which mixup draws too."""
     strength: float = cf.Discount.strength
-    """discount: how hard it presses."""
+    """discount: the weight of the discount."""
 
     # The data.
     simulator: str = dataclasses.field(default="", metadata={"movable": True})

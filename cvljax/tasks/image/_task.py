@@ -101,15 +101,15 @@ class ImageClassification(OptimizerSettings, InterventionSettings):
     algorithm: Literal["adam", "adamax", "adagrad", "momentum", "sgd"] = "momentum"
     """The optimiser. momentum is SGD with a momentum of 0.9."""
     learning_rate: float = 0.05
-    """The highest rate."""
+    """The peak learning rate."""
     warm_steps: int = 100
-    """The steps over which the rate rises from a fifth of itself."""
+    """The steps over which the learning rate rises from a fifth of itself."""
     weight_decay: float = 2e-3
     """On the matrices. It is decoupled for adam and adamax, and an L2 penalty for the others."""
     search_steps: int | None = 2
     """counterfactual: the steps of the ascent on u. The paper takes 10."""
     search_rate: float | None = 0.05
-    """counterfactual: the rate of that ascent."""
+    """counterfactual: the step size of that ascent."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

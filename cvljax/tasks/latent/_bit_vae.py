@@ -62,7 +62,7 @@ class BitVectorVAE(EstimatorSettings):
     steps: int = 3000
     """The number of updates."""
     learning_rate: float = 2e-3
-    """Adam's rate."""
+    """Adam's learning rate."""
     eval_every: int = 500
     """Steps between validations. The best ELBO chooses the weights that are reported."""
     bits: int = 32

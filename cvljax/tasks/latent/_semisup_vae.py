@@ -62,15 +62,15 @@ class SemisupVAE(EstimatorSettings):
     batch_size: int = 64
     """Labelled images per update, and as many unlabelled ones."""
     learning_rate: float = 1e-3
-    """Adam's rate when the warm start ends."""
+    """Adam's learning rate when the warm start ends."""
     final_rate_share: float = 0.02
-    """The rate then falls along a cosine to this share of itself; 1 keeps it constant."""
+    """The learning rate then falls along a cosine to this share of itself; 1 keeps it constant."""
     eval_every: int = 1000
     """Steps between validations. The lowest loss chooses the weights that are reported."""
     warm_steps: int = 3000
     """The first updates, which use the labelled images alone."""
     warm_learning_rate: float = 1e-3
-    """Adam's rate in the warm start."""
+    """Adam's learning rate in the warm start."""
     classification_weight: float = 50.0
     """The weight of the labels' loss. At 1, a young decoder's mistakes outvote the labels."""
     unlabelled_weight: float = 1.0

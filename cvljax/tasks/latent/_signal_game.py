@@ -73,7 +73,7 @@ class SignalGame(EstimatorSettings):
     steps: int = 2000
     """The number of updates."""
     learning_rate: float = 5e-3
-    """Adam's rate."""
+    """Adam's learning rate."""
     eval_every: int = 250
     """Steps between validations. The best success chooses the weights that are reported."""
     symbols: int = 256

@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -58,7 +58,8 @@ class Parser(nnx.Module):
         return self.relations(jnp.dstack([states, jnp.where(from_root[..., None], 0, above)]))
 
 
-class _SparseMAP(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _SparseMAP:
     steps: int
 
     def loss(
@@ -82,6 +83,7 @@ class _SparseMAP(NamedTuple):
         return trees.probs, trees.outcomes, trees.exact
 
 
+@dataclasses.dataclass(frozen=True)
 class _CRF:
     def loss(
         self, scores: Array, gold: Array, lengths: Array, training: bool
@@ -124,7 +126,7 @@ class Parse(TextSettings):
     batch_size: int = 32
     """Sentences per update, over all devices."""
     learning_rate: float = 4e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     eval_every: int = 400
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     hidden: int = 128

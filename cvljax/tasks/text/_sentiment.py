@@ -99,7 +99,7 @@ class Sentiment(TextSettings, InterventionSettings):
     batch_size: int = 128
     """Examples per update, over all devices."""
     learning_rate: float = 8e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     weight_decay: float = 0.03
     """On the matrices, and on each word's change from its first vector."""
     eval_every: int = 250
@@ -123,7 +123,7 @@ class Sentiment(TextSettings, InterventionSettings):
     output_dropout: float = 0.3
     """On the state that is classified."""
     word_rate: float | None = None
-    """If given, the word vectors are trained by plain SGD at this rate."""
+    """If given, the word vectors are trained by plain SGD at this learning rate."""
     clip: float = 2.0
     """M, the largest importance weight (Eq. 4)."""
 

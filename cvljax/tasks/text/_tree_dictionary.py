@@ -107,7 +107,7 @@ class TreeDictionary(TreeSettings):
     batch_size: int = 32
     """Examples per update, over all devices."""
     learning_rate: float = 4e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     eval_every: int = 500
     """Steps between validations. The best accuracy at 100 chooses the weights that are reported."""
     held_out: float = 0.03

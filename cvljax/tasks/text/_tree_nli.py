@@ -136,7 +136,7 @@ class TreeNLI(TreeSettings):
     batch_size: int = 32
     """Examples per update, over all devices."""
     learning_rate: float = 4e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     eval_every: int = 100
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     dropout: float = 0.0

@@ -79,7 +79,7 @@ class TreeSentiment(TreeSettings):
     batch_size: int = 32
     """Examples per update, over all devices."""
     learning_rate: float = 4e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     eval_every: int = 250
     """Steps between validations. The best accuracy chooses the weights that are reported."""
     classes: Literal[2, 5] = 2

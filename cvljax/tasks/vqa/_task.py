@@ -92,7 +92,7 @@ class VQA(OptimizerSettings, InterventionSettings):
     batch_size: int = 64
     """Questions per update, over all devices."""
     learning_rate: float = 3e-3
-    """The first step's rate."""
+    """The initial learning rate."""
     weight_decay: float = 0.1
     """On the matrices. It is decoupled for adam and adamax, and an L2 penalty for the others."""
     eval_every: int = 100
@@ -128,7 +128,7 @@ class VQA(OptimizerSettings, InterventionSettings):
     examples: int = 12_000
     """How many training questions to generate when there is no data folder."""
     noise: float = 0.42
-    """The deviation of the noise on a generated region, whose signal is 1."""
+    """The standard deviation of the noise on a generated region, whose signal is 1."""
     bias: float | None = 0.8
     """How often a generated question has its favourite answer; None for no favourite."""
 
@@ -158,7 +158,7 @@ class VQA(OptimizerSettings, InterventionSettings):
 
     # The methods.
     strength: float | None = None
-    """How hard discount (0.75), randimg (1), product (0.5), lmh (0.03) or q-adv (0.1) presses."""
+    """The weight of discount (0.75), randimg (1), product (0.5), lmh (0.03) or q-adv (0.1)."""
     partners: int = cf.Discount.partners
     """discount: counterfactual images per question."""
     entropy_weight: float = 0.1
