@@ -33,6 +33,7 @@ class Selection:
     natural: Path | None = None
     columns: Sequence[str] = ()
     """Each is ROLE=NAME."""
+    images: Path | None = None
 
 
 class Reading:
@@ -41,6 +42,7 @@ class Reading:
     Attributes:
         files: All of them.
         natural: Those of them that --natural names.
+        images: The reading of --images, which gives no splits.
         notes: What readers and tasks have to say, for `finish`.
         sources: Where each split comes from, in words.
         named: Whether a name or a column gave a split.
@@ -56,6 +58,7 @@ class Reading:
     ) -> None:
         self.root, self.selection = root, selection
         self.files = [*files, *natural]
+        self.images: Reading | None = None
         self.notes: list[str] = []
         self.sources: dict[str, str] = {}
         self.named = self.read_table = False
@@ -250,7 +253,7 @@ class Reading:
         for why, files in causes.items():
             each = " each" * (len(files) > 1)
             notes.append(f"Not used: {self.describe(files)},{each} since {why}.")
-        return notes
+        return notes + (self.images.unused() if self.images else [])
 
     def finish(self, sizes: Mapping[str, int], unit: str = "examples") -> list[str]:
         """All the notes: each split's size and source, the readers' own, and what was left out."""
@@ -284,4 +287,7 @@ def open_data(root: Path, selection: Selection = Selection()) -> Iterator[Readin
             real = {each: each.resolve() for each in {file.path for file in (*files, *natural)}}
             taken = {real[file.path] for file in natural}
             files = [file for file in files if real[file.path] not in taken]
-        yield Reading(root, files, selection, natural)
+        reading = Reading(root, files, selection, natural)
+        if selection.images is not None:
+            reading.images = stack.enter_context(open_data(Path(selection.images).expanduser()))
+        yield reading

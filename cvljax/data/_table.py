@@ -24,7 +24,7 @@ ITEMS = "\x1f"
 _SEPARATORS = ",\t;|"
 _JSON = (".json", ".jsonl", ".ndjson")
 _START, _JSON_START, _TITLE_LINES = 2**16, 2**22, 200
-_FURTHER_CHARACTERS = 100
+_FURTHER_CHARACTERS = 200
 
 
 class TableRow(NamedTuple):
@@ -34,6 +34,7 @@ class TableRow(NamedTuple):
     """In the order of the columns that were asked for."""
     more: dict[str, str]
     """The further columns, where they are short enough to group by."""
+    file: File | None = None
 
 
 class Header(NamedTuple):
@@ -181,7 +182,7 @@ def read_rows(
     """
     own = renamed(reading)
     for place, cells in read_cells(file, columns, reading):
-        yield to_row(place, cells, columns, own, lists, optional)
+        yield to_row(file, place, cells, columns, own, lists, optional)
 
 
 def read_cells(
@@ -284,6 +285,7 @@ def _joined(items: list[Any], role: str) -> str:
 
 
 def to_row(
+    file: File,
     place: str,
     cells: Cells,
     columns: Columns,
@@ -314,7 +316,7 @@ def to_row(
         and isinstance(value, str)
         and (len(value) <= _FURTHER_CHARACTERS or name in optional)
     }
-    return TableRow(place, fields, more)
+    return TableRow(place, fields, more, file)
 
 
 Record = tuple[str, list[str]]
@@ -327,7 +329,7 @@ def names_columns(file: File, columns: Columns) -> bool:
 
 
 def read_records(file: File, columns: Columns, lists: Sequence[str] = ()) -> Iterator[Record]:
-    return (row[:2] for row in read_rows(file, columns, lists=lists))
+    return ((row.place, row.fields) for row in read_rows(file, columns, lists=lists))
 
 
 read_table = read_records

@@ -92,7 +92,7 @@ def read_tables(
             rows = []
             for place, cells in _matching(reading, file, columns):
                 seen.update(cells)
-                rows.append(to_row(place, cells, columns, own, lists, optional, label))
+                rows.append(to_row(file, place, cells, columns, own, lists, optional, label))
             parts[file] = _labelled(reading, file, rows, label, named, drop_unlabelled)
         _require_distinct(parts, f"the {named or 'train'} split")
         for file, rows in parts.items():

@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from cvljax.data import Selection
 from cvljax.train import Task
 
 
@@ -22,3 +23,9 @@ class NaturalSettings(Task):
 
     natural: Path | None = None
     """A file or folder to score as a further test split, named natural. It chooses nothing."""
+
+
+def selection(task: Task) -> Selection:
+    """What the task's settings say about its data, for those that it has."""
+    names = [field.name for field in dataclasses.fields(Selection)]
+    return Selection(**{name: getattr(task, name) for name in names if hasattr(task, name)})
