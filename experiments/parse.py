@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 import cvljax
 from cvljax import train
 from cvljax._io.run_folder import RunFolder
-from cvljax.data.text._files import TREEBANK
+from cvljax.data.text import TREEBANK
 from cvljax.report._plots import pen, save, styled
 from cvljax.structures import DependencyTree
 from cvljax.tasks import Parse

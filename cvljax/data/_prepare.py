@@ -9,14 +9,14 @@ from typing import Any
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location, locked, staged
 from cvljax._io.terminal import progress_bar, say
+from cvljax.data import text
 from cvljax.data._fetch.catalogue import CATALOGUE, KINDS
 from cvljax.data._files import File, find_files
+from cvljax.data._reading import open_data
 from cvljax.data._tfds.prepared import FORMAT, Content, find_prepared, library
 from cvljax.data.episodes import _prepared as _prepared_episodes
 from cvljax.data.features import _prepared as _prepared_arrays
 from cvljax.data.images import _prepared as _prepared_images
-from cvljax.data.text import _prepared as _prepared_texts
-from cvljax.data.text._files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
 from cvljax.data.vqa import _prepared as _prepared_questions
 
 _VERSION = f"{FORMAT}.0.0"
@@ -25,11 +25,6 @@ _CONVERTERS: Mapping[str, Callable[[list[File], Path], Content]] = {
     "vqa": _prepared_questions.convert,
     "images": _prepared_images.convert_classed,
     "idx": _prepared_images.convert_idx,
-    "texts": functools.partial(_prepared_texts.convert, SENTIMENT),
-    "edits": _prepared_texts.convert_edits,
-    "pairs": functools.partial(_prepared_texts.convert, PAIRS),
-    "definitions": functools.partial(_prepared_texts.convert, DEFINITIONS),
-    "treebank": functools.partial(_prepared_texts.convert, TREEBANK),
     "features": _prepared_arrays.convert,
     "episodes": _prepared_episodes.convert,
 }
@@ -70,15 +65,15 @@ def prepare(
     if folder.exists():
         raise InputError(f"{folder} exists. Remove it first, or choose another --out.")
     with contextlib.ExitStack() as stack:
-        files = stack.enter_context(find_files(root))
+        files = (reading := stack.enter_context(open_data(root))).files
         if prepared := find_prepared(files):
             raise InputError(f"{prepared.folder} is prepared already.")
-        convert: Any = _CONVERTERS[kind]
+        convert: Any = _CONVERTERS.get(kind)
         if images is not None:
             found = stack.enter_context(find_files(Path(images).expanduser()))
             convert = functools.partial(convert, pictures=found)
-        content = convert(files, root)
-        for note in content.notes:
+        content = convert(files, root) if convert else text.CONVERTERS[kind](reading)
+        for note in content.notes if convert else [*reading.notes, *reading.unused()]:
             say(note)
         with locked(folder.with_name(".lock"), f"Another process is writing {folder}."):
             _write(name, content, folder)

@@ -15,31 +15,9 @@ from cvljax.data.images._class_folders import find_classed
 from cvljax.data.images._classed import Classed
 from cvljax.data.images._idx import Images, read_mnist
 from cvljax.data.images._regions import Regions
-from cvljax.data.text import _prepared as _prepared_texts
-from cvljax.data.text._corpus import Corpus
-from cvljax.data.text._edits import edit_records, pair_up
-from cvljax.data.text._files import Format, identify, read_given
-from cvljax.data.text._sentence import Example
 from cvljax.data.vqa import _prepared as _prepared_questions
 from cvljax.data.vqa._bottom_up import find_bottom_up, read_bottom_up
 from cvljax.data.vqa._question_splits import Splits, read_listed
-
-
-def read_corpus(root: Path, kind: Format, trained_on: Mapping[str, str] | None = None) -> Corpus:
-    with find_files(root) as files:
-        if prepared := find_prepared(files):
-            return identify(
-                _prepared_texts.read(prepared, kind), root, trained_on, prepared.sources
-            )
-        corpus, used = read_given(files, root, kind)
-        return identify(corpus, root, trained_on, [file.name for file in used])
-
-
-def read_edits(root: Path) -> list[Example]:
-    with find_files(root) as files:
-        if prepared := find_prepared(files):
-            return pair_up(_prepared_texts.read_edit_records(prepared))
-        return pair_up(edit_records(files, root))
 
 
 def read_grey(root: Path, classes: int) -> Sequence[Images]:

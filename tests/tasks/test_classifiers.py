@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from flax import nnx
 
-from cvljax.data.text._constituents import binary_tree, sentence_spans
+from cvljax.data.text import binary_tree, sentence_spans
 from cvljax.tasks.image._batch_norm import BatchMoments, BatchNorm
 from cvljax.tasks.image._classifiers import Classifier, _halve, _larger
 from cvljax.tasks.text._binary_tree_lstm import BinaryTreeLSTM

@@ -8,7 +8,7 @@ from flax import nnx
 
 from cvljax import train
 from cvljax.cli import main
-from cvljax.data._sources import read_edits
+from cvljax.data.text import read_edits
 from cvljax.tasks import Sentiment
 from cvljax.train import InputError
 from cvljax.train._batches import load
@@ -84,17 +84,17 @@ def test_long_reviews_are_read_whole(tmp_path):
     [
         (EDITS.replace("plot\t2\nP", "plot\t3\nP"), "line 4: the next row must be this text's"),
         (EDITS + "Positive\talone\t3\n", "line 6: the next row"),
-        (EDITS.replace("batch_id", "other"), "must name each of text, label, batch_id"),
+        (EDITS.replace("batch_id", "other"), "must name text, label, batch_id"),
     ],
 )
 def test_edits_must_come_in_pairs(tmp_path, content, message):
     (tmp_path / "edits.tsv").write_text(content)
     with pytest.raises(InputError, match=message):
-        read_edits(tmp_path)
+        read_edits(tmp_path, [])
 
 
 def test_the_shared_edits_are_pairs_with_opposite_labels(shared):
-    texts = read_edits(shared("data/imdb_cad"))
+    texts = read_edits(shared("data/imdb_cad"), [])
     assert len(texts) == 2 * 488
     assert all(a.label != b.label for a, b in zip(texts[::2], texts[1::2], strict=True))
 
@@ -111,5 +111,5 @@ def test_the_paper_preset_has_two_optimisers():
 
 def test_a_list_of_labels_is_not_read_as_one_label(tmp_path):
     (tmp_path / "reviews.jsonl").write_text('{"text": "fine", "label": [1, 2]}')
-    with pytest.raises(InputError, match="line 1: label is missing"):
+    with pytest.raises(InputError, match="line 1: label must be text or a number"):
         load(Sentiment(), tmp_path)

@@ -14,7 +14,7 @@ from flax import nnx
 from cvljax import Mixture, train
 from cvljax.cli import main
 from cvljax.data._files import File
-from cvljax.data.text._files import TREEBANK
+from cvljax.data.text import TOKENIZERS, TREEBANK
 from cvljax.nn import TreeEncoding
 from cvljax.report._trees import write_trees
 from cvljax.tasks import Parse, TreeDictionary, TreeNLI, TreeSentiment
@@ -103,7 +103,7 @@ def test_attachment_is_scored_by_word(tmp_path):
     (tmp_path / "a.conllu").write_text("\n".join(chains))
     task = Parse(method="crf", layers=1, **SMALL)
     info = {"words": [""], "tuned": 1, "embedding": 4, "labels": ["dep"]}
-    examples = TREEBANK.read(File(tmp_path / "a.conllu"))
+    examples = TREEBANK.reads(File(tmp_path / "a.conllu"), TOKENIZERS["unicode"])
     model, batch = (
         task.build(info, nnx.Rngs(0)),
         encode(task, examples, info, parse_columns)[np.arange(2)],
@@ -125,7 +125,9 @@ def test_attachment_is_scored_by_word(tmp_path):
 )
 def test_predict_reads_the_sentences_alone_from_a_file(tmp_path, name, text):
     (tmp_path / name).write_text(text)
-    assert [x.text for x in Sentences(file=tmp_path / name).examples()] == ["dull , plot"]
+    (example,) = Sentences(file=tmp_path / name).examples(TreeSentiment())
+    assert example.text == "dull , plot"
+    assert example.sentences[0].written == ("dull , plot" if "(" in text else "dull, plot")
 
 
 @pytest.mark.wide
@@ -195,7 +197,7 @@ def test_the_dictionary_ranks_as_numpy_does(files, tmp_path, capsys):
 def test_nli_sums_over_every_pair_of_trees(files):
     task = TreeNLI(**SMALL)
     data = load(task, files / "pairs.csv")
-    assert "1 are left out: each has no agreed label" in data.notes[0]
+    assert "1 are left out: each has no agreed label" in " ".join(data.notes)
     model, roots = task.build(data.info, nnx.Rngs(0)), jnp.asarray(normal(0, 2, 2, 3, 8))
     probs = jnp.array([[[0.5, 0.5, 0], [0.2, 0.3, 0.5]], [[0, 1, 0], [0.9, 0, 0.1]]])
 
@@ -256,8 +258,8 @@ def test_nothing_is_cut_or_guessed_silently(files, tmp_path):
     for name in ("train", "dev", "test"):
         (tmp_path / f"{name}.csv").write_text(f"{table}{'so ' * 70},a\n")
     data = load(TreeSentiment(), tmp_path)
-    assert "1 are left out: each has more words than --max-words, 64" in data.notes[2]
-    assert data.notes[0] == "3 test examples are in the training split too."
+    assert "1 are left out: each has more words than --max-words, 64" in " ".join(data.notes)
+    assert "3 test examples are in the training split too." in data.notes
     assert data.splits["test"].lengths.max() == 70
     for row, message in [("so " * 257 + ",a", "257 words"), ("odd,c", "label 'c' is not among")]:
         (tmp_path / "test.csv").write_text(table + row)

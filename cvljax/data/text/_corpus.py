@@ -1,19 +1,42 @@
 """A text task's examples, by split."""
 
+import collections
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from pathlib import Path
 
 from cvljax._io.errors import InputError
-from cvljax.data._hold_out import choose_share, complete_splits, shared_by
+from cvljax.data._hold_out import choose_share, shared_by
+from cvljax.data._reading import Reading
 from cvljax.data.text._sentence import Example
+
+Splits = dict[str, list[Example]]
 
 
 @dataclasses.dataclass
 class Corpus:
-    splits: dict[str, list[Example]]
-    notes: list[str]
+    splits: Splits
+    reading: Reading
     identity: dict[str, str]
     """The training file's name, and a digest of its examples."""
+    written: dict[str, str]
+    """The examples' labels and relations are in lower case. This is how the files spell them."""
+
+    @property
+    def notes(self) -> list[str]:
+        return self.reading.notes
+
+    def add(self, name: str, examples: list[Example], source: object) -> None:
+        self.splits[name], self.reading.sources[name] = examples, str(source)
+
+    def use(self, path: Path, suffixes: tuple[str, ...] = ("",)) -> None:
+        """Count the files under `path` as used, since another setting has them read."""
+        files, path = self.reading.files, path.resolve()
+        self.reading.use(
+            file
+            for file in filter(self.reading.is_open, files)
+            if file.name.endswith(suffixes) and file.path.resolve().is_relative_to(path)
+        )
 
     def keep(self, test: Callable[[Example], bool], reason: str, *names: str) -> None:
         """Leave examples out of the named splits, or of all, and say so."""
@@ -28,11 +51,41 @@ class Corpus:
 
     def complete(self, share: float, *, by_label: bool = False) -> None:
         """Make the splits that are missing. Equal texts stay together, or else equal labels."""
-        self.notes += complete_splits(
+        self.reading.complete(
             self.splits,
             lambda train: _hold_out(train, share, by_label),
             shared_by(lambda each: each.text),
         )
+
+    def sample(self, name: str, share: float) -> None:
+        """Add a split of training examples."""
+        texts = {example.text for example in self.splits["train"]}
+        chosen = choose_share(texts, share) or texts
+        self.add(name, [x for x in self.splits["train"] if x.text in chosen], "the training data")
+
+    def spell(self, labels: Iterable[str]) -> list[str]:
+        """The labels in order, as the files write them."""
+        return [self.written.get(label, label) for label in sorted(labels)]
+
+    def finish(self) -> list[str]:
+        """Each split's size and source, the notes, and the files and rows that were not used."""
+        return self.reading.finish({name: len(split) for name, split in self.splits.items()})
+
+
+def fold_labels(splits: Splits) -> tuple[Splits, dict[str, str]]:
+    """The examples with one form of each label, and that form's commonest spelling."""
+    counts = collections.Counter[tuple[str, str]]()
+
+    def fold(example: Example) -> Example:
+        first, *others = example.sentences
+        labels = example.label, *(first.relations or ())
+        label, *relations = folded = list(map(first.tokenizer.fold, labels))
+        counts.update(zip(folded, labels, strict=True))
+        first = first._replace(relations=tuple(relations)) if relations else first
+        return example._replace(sentences=(first, *others), label=label)
+
+    folded = {name: list(map(fold, examples)) for name, examples in splits.items()}
+    return folded, dict(pair for pair, _ in reversed(counts.most_common()))
 
 
 def _hold_out(

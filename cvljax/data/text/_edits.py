@@ -1,37 +1,38 @@
 """Texts beside edits that change their label, as in Kaushik, Hovy and Lipton (2020)."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, only
-from cvljax.data._table import Record, read_records
-from cvljax.data.text._files import SENTIMENT
-from cvljax.data.text._sentence import Example, tokenize
+from cvljax.data._files import only
+from cvljax.data._reading import Reading
+from cvljax.data._table import TableRow, read_rows
+from cvljax.data._table_splits import find_tables
+from cvljax.data.text._formats import SENTIMENT
+from cvljax.data.text._sentence import Example
+from cvljax.data.text._tokenizer import Tokenizer
 
 EDIT_COLUMNS = {**SENTIMENT.columns, "batch_id": ("pair", "pair_id")}
 
 
-def edit_records(files: Sequence[File], root: Path) -> list[Record]:
+def edit_rows(reading: Reading) -> list[TableRow]:
     """Of several files, the test split's is read."""
-    if not (tables := list(filter(SENTIMENT.is_table, files))):
-        raise InputError(f"{root} has no CSV, TSV or JSONL file with {', '.join(EDIT_COLUMNS)}.")
-    file = only([f for f in tables if f.split == "test"] or tables, "the edited texts")
-    if not (records := list(read_records(file, EDIT_COLUMNS))):
+    if not (tables := find_tables(reading, EDIT_COLUMNS)):
+        raise reading.nothing(f"a table with {', '.join(EDIT_COLUMNS)}")
+    file = only(reading.by_split(tables).get("test", tables), "the edited texts")
+    reading.skip(set(tables) - {file}, "only the test split's edits are scored")
+    reading.use([file], "test")
+    if not (rows := list(read_rows(file, EDIT_COLUMNS, reading=reading))):
         raise InputError(f"{file} has no texts.")
-    return records
+    return rows
 
 
-def pair_up(records: Sequence[Record]) -> list[Example]:
+def pair_up(rows: Sequence[TableRow], tokenizer: Tokenizer) -> list[Example]:
     """Each original, and then its edit."""
-    pairs = [fields[-1] for _, fields in records]
-    for row in range(0, len(records), 2):
-        if pairs[row : row + 2] != [pairs[row]] * 2:
+    pairs = [row.fields[-1] for row in rows]
+    for index in range(0, len(rows), 2):
+        if pairs[index : index + 2] != [pairs[index]] * 2:
             raise InputError(
-                f"{records[row][0]}: the next row must be this text's edit, with the same "
-                f"batch_id, {pairs[row]}."
+                f"{rows[index].place}: the next row must be this text's edit, with the same "
+                f"batch_id, {pairs[index]}."
             )
-    return [
-        Example((tokenize(text, place),), SENTIMENT.label(label, place))
-        for place, (text, label, _) in records
-    ]
+    return [SENTIMENT.example(row._replace(fields=row.fields[:-1]), tokenizer) for row in rows]

@@ -1,137 +1,115 @@
-"""From a folder of text files to the splits train, val and test."""
+"""From a folder of text files to the splits that it gives."""
 
-import hashlib
-import re
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
-from typing import NamedTuple
+import collections
+from collections.abc import Sequence
+from pathlib import PurePath
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, only, split_of
-from cvljax.data._table import Columns, names_columns, read_records
+from cvljax.data._files import File, only, rivals
+from cvljax.data._reading import NATURAL, Reading
+from cvljax.data._split_names import mention
+from cvljax.data._table_splits import find_tables, read_tables
 from cvljax.data.text import _wordnet
-from cvljax.data.text._conllu import is_conllu, read_blocks
-from cvljax.data.text._corpus import Corpus
+from cvljax.data.text._conllu import is_unreleased
+from cvljax.data.text._corpus import Splits
+from cvljax.data.text._formats import DEFINITIONS, SENTIMENT, Format
 from cvljax.data.text._sentence import Example, tokenize
-from cvljax.data.text._sst import is_sst, read_sst
+from cvljax.data.text._tokenizer import Tokenizer
 
-_TABLES = (".csv", ".tsv", ".txt")
-NEW: Mapping[str, str] = {}
-"""As `trained_on`, it matches no file."""
-
-
-class Format(NamedTuple):
-    """The files that one task reads."""
-
-    wanted: str
-    """What they are, for messages."""
-    columns: Columns
-    """A table's sentences, and then its label."""
-    recognises: Callable[[File], bool] = lambda file: False
-    """Whether a file is in the task's own format, which `reads` reads."""
-    reads: Callable[[File], list[Example]] = lambda file: []
-
-    def is_table(self, file: File) -> bool:
-        if not self.columns or file.name.startswith(("readme", "licen")):
-            return False
-        return file.name.endswith((*_TABLES, ".jsonl")) and names_columns(file, self.columns)
-
-    def label(self, text: str, place: str) -> str:
-        if "label" not in self.columns:
-            return text.lower()
-        if re.fullmatch(r"nan|#n/a|#\S+[!?]", text.lower()):
-            raise InputError(f"{place}: the label is {text}, which marks a missing value.")
-        # Spreadsheets and data frames write 1 as 1.0.
-        return re.sub(r"^(-?\d+)[.,]0+$", r"\1", text.lower())
-
-    def read(self, file: File) -> list[Example]:
-        if self.recognises(file):
-            examples = self.reads(file)
-        else:
-            examples = [
-                Example(tuple(tokenize(text, place) for text in texts), self.label(label, place))
-                for place, (*texts, label) in read_records(file, self.columns)
-            ]
-        if not examples:
-            raise InputError(f"{file} has no sentences.")
-        return examples
+_UNLABELLED = ("unsup", "unlabeled", "unlabelled")
+# IMDb has 100,000 files, and a few of them show that they are no tables.
+_SAMPLED = 20
 
 
-SENTIMENT = Format(
-    "SST's train.txt, dev.txt and test.txt, or CSV, TSV or JSONL with text and label",
-    {"text": ("sentence", "review", "phrase"), "label": ("sentiment", "class", "target")},
-    is_sst,
-    read_sst,
-)
-PAIRS = Format(
-    "SNLI's or SICK's files, or CSV, TSV or JSONL with premise, hypothesis and label",
-    {
-        "premise": ("sentence1", "sentence_a"),
-        "hypothesis": ("sentence2", "sentence_b"),
-        "label": ("gold_label", "entailment_judgment", "entailment_label"),
-    },
-)
-DEFINITIONS = Format(
-    "WordNet's data.noun and its like, or CSV, TSV or JSONL with word and description",
-    {"description": ("definition", "gloss", "text"), "word": ("headword", "label")},
-    lambda file: file.name in _wordnet.NAMES,
-    _wordnet.read_wordnet,
-)
-TREEBANK = Format(
-    "a treebank's .conllu files",
-    {},
-    is_conllu,
-    lambda file: [Example((block.parsed,)) for block in read_blocks(file)],
-)
+def read_files(reading: Reading, kind: Format, tokenizer: Tokenizer) -> tuple[Splits, list[str]]:
+    """The examples in the files that are not yet accounted for, and the names of those files."""
+    files, splits = list(filter(reading.is_open, reading.files)), Splits()
+    for natural in (False, True) if kind is SENTIMENT else ():
+        if documents := _documents(
+            reading, [f for f in files if (f in reading.natural) == natural]
+        ):
+            splits |= _read_documents(reading, documents, tokenizer)
+    own = [file for file in files if reading.is_open(file) and kind.recognises(file)]
+    rest = [file for file in files if reading.is_open(file) and file not in own]
+    tables = find_tables(reading, kind.columns, rest) if kind.columns else []
+    _skip_other_versions(reading, [*own, *tables])
+    if own and tables:
+        # A file of either format may be the rival, or the stray, of one in the other.
+        wholes = own[:1] if kind is DEFINITIONS else own
+        reading.parts_by_split(filter(reading.is_open, [*tables, *wholes]))
+    own, tables = (list(filter(reading.is_open, each)) for each in (own, tables))
+    for split, chosen in _choose(reading, own, kind).items():
+        splits[split] = [each for file in chosen for each in _read_own(file, kind, tokenizer)]
+    for split, rows in read_tables(reading, tables, kind.columns).items() if tables else ():
+        if split in splits:
+            raise rivals([*own, *tables], f"the {split} split")
+        splits[split] = [kind.example(row, tokenizer) for row in rows]
+    order = [split for split in ("train", "val", "test", NATURAL) if split in splits]
+    names = [file.name for file in (*own, *tables) if file not in reading.natural]
+    return {split: splits[split] for split in order}, names or [reading.root.resolve().name]
 
 
-def _preferred(files: Sequence[File], notes: list[str]) -> list[File]:
-    """One version, where a download holds several."""
-    if original := [f for f in files if f.path.parent.name.lower() == "original"]:
-        if len(original) < len(files):
-            notes.append(f"Only the files in {original[0].path.parent} are read.")
-        files = original
-    twins = {f.name.removesuffix(".jsonl") + ".txt" for f in files if f.name.endswith(".jsonl")}
-    return [file for file in files if file.name not in twins]
+def _choose(reading: Reading, files: list[File], kind: Format) -> dict[str, list[File]]:
+    if kind is not DEFINITIONS:
+        return reading.choose(files)
+    # WordNet's four files are parts of one whole.
+    chosen = {}
+    for split, own in reading.by_split(files).items():
+        parts = ([file for file in own if file.name == name] for name in _wordnet.NAMES)
+        chosen[split or "train"] = found = [only(x, f"WordNet's {x[0].name}") for x in parts if x]
+        reading.skip(set(own) - set(found), "it is a copy")
+        reading.use(found, split or "train")
+    return chosen
 
 
-def read_given(files: Sequence[File], root: Path, kind: Format) -> tuple[Corpus, list[File]]:
-    """The splits that the files' names give, and those files. A name that gives none is train."""
-    notes: list[str] = []
-    ours = [file for file in files if kind.recognises(file) or kind.is_table(file)]
-    if not ours:
-        raise InputError(f"{root} has no usable file. Expected {kind.wanted}.")
+def _read_own(file: File, kind: Format, tokenizer: Tokenizer) -> list[Example]:
+    if not (examples := kind.reads(file, tokenizer)):
+        raise InputError(f"{file} has no sentences.")
+    return examples
+
+
+def _skip_other_versions(reading: Reading, files: Sequence[File]) -> None:
+    """Downloads and clones hold more than one version of their sentences."""
+    files = [file for file in files if file not in reading.natural]
+    if released := [file for file in files if not is_unreleased(reading.path_of(file))]:
+        reading.skip(set(files) - set(released), "it is no part of the treebank's release")
+    # As Kaushik, Hovy and Lipton (2020) lay out SNLI beside its edits.
+    if original := [file for file in released if _folder(file) == "original"]:
+        reading.skip(set(released) - set(original), "only the folder original is read")
+
+
+def _folder(file: File) -> str:
+    return PurePath(file.path, file.member or "").parent.name.lower()
+
+
+def _documents(reading: Reading, files: list[File]) -> list[File]:
+    """The texts, if they stand one to a file in a folder for each class, as IMDb's do."""
+    folders = collections.defaultdict(list)
     for file in files:
-        if kind.columns and file.split and file.name.endswith(_TABLES) and file not in ours:
-            notes.append(f"{file} is not read: it has no header of {', '.join(kind.columns)}.")
-    ours = _preferred(ours, notes)
-    splits: dict[str, list[Example]] = {}
-    for name in ("train", "val", "test"):
-        group = [file for file in ours if (file.split or "train") == name]
-        # WordNet's files are parts of one whole. Of any others, there may be only one.
-        parts = [[f for f in group if f.name == part] for part in _wordnet.NAMES]
-        for part in filter(None, [*parts, [f for f in group if f.name not in _wordnet.NAMES]]):
-            splits.setdefault(name, []).extend(kind.read(only(part, f"the {name} split")))
-    return Corpus(splits, notes, {}), ours
+        folder = reading.path_of(file)[:-1]
+        if folder and file.name.endswith(".txt") and not file.name.startswith(("readme", "licen")):
+            folders[tuple(folder)].append(file)
+    outer = {folder[:depth] for folder in folders for depth in range(len(folder))}
+    classes = [folder for folder in folders if folder not in outer and not mention(folder[-1])]
+    found = [file for folder in classes for file in folders[folder]]
+    named_for_splits = sum(bool(mention(file.name)) for file in found)
+    if len({folder[-1].lower() for folder in classes}) < 2 or 2 * named_for_splits > len(found):
+        return []
+    unsampled = set(found[_SAMPLED:])
+    others = [file for file in files if file not in unsampled]
+    has_more = any(map(SENTIMENT.recognises, others))
+    return [] if has_more or find_tables(reading, SENTIMENT.columns, others) else found
 
 
-def identify(
-    corpus: Corpus, root: Path, trained_on: Mapping[str, str] | None, names: Sequence[str]
-) -> Corpus:
-    """Add the corpus's `identity`, from its content and its files' `names`.
-
-    Given that of a run's corpus, a lone file whose name gives no split is for testing, unless it
-    has the name or the content of the run's own.
-    """
-    splits = corpus.splits
-    lines = (f"{example.text}\t{example.label}\n" for example in splits.get("train", ()))
-    digest = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
-    identity = {"name": " ".join(sorted(set(names))), "digest": digest}
-    if trained_on is None and "train" not in splits:
-        raise InputError(
-            f"{root} has {' and '.join(splits) or 'unlabelled'} sentences, but no train file."
-        )
-    is_new = trained_on is not None and identity.items().isdisjoint(trained_on.items())
-    if is_new and list(splits) == ["train"] and not any(map(split_of, names)):
-        splits = {"test": splits["train"]}
-    return Corpus(splits, corpus.notes, identity)
+def _read_documents(reading: Reading, files: list[File], tokenizer: Tokenizer) -> Splits:
+    labels = {file: reading.path_of(file)[-2] for file in files}
+    reading.skip((f for f in files if labels[f].lower() in _UNLABELLED), "it has no label")
+    groups, splits = reading.by_split(filter(reading.is_open, files), ignore=2), Splits()
+    if "train" in groups:
+        reading.skip(groups.pop(None, ()), "its folder gives no split, and another is named train")
+    for split, own in groups.items():
+        reading.use(own, split or "train")
+        splits[split or "train"] = [
+            Example((tokenize(file.text(), str(file), tokenizer),), labels[file]) for file in own
+        ]
+    return splits

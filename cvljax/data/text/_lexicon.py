@@ -4,12 +4,12 @@ import collections
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from cvljax.data.text._sentence import Example, spelling
+from cvljax.data.text._sentence import Example
 
 
 def count_words(examples: Iterable[Example]) -> collections.Counter[str]:
     return collections.Counter(
-        spelling(word) for example in examples for each in example.sentences for word in each.words
+        word for example in examples for each in example.sentences for word in each.spellings
     )
 
 

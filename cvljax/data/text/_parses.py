@@ -1,16 +1,20 @@
 """Giving sentences the trees that files hold for them."""
 
 from collections.abc import Iterator, Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File
-from cvljax.data.text._conllu import is_conllu, read_blocks
-from cvljax.data.text._sentence import Sentence, depths, read_heads, spelling
+from cvljax.data._files import File, find_files
+from cvljax.data._reading import open_data
+from cvljax.data.text._conllu import is_conllu, is_unreleased, read_blocks
+from cvljax.data.text._sentence import Sentence, depths, read_heads
+from cvljax.data.text._tokenizer import UNICODE
+
+PARSE_FILES = (".conllu", ".conll", ".toks", ".parents")
 
 
 def _letters(word: str) -> str:
-    return "".join(spelling(word).split())
+    return "".join(UNICODE.spelling(word).split())
 
 
 def _key(sentence: Sentence) -> str:
@@ -39,18 +43,26 @@ def _read_parents(parents: File, files: Sequence[File]) -> Iterator[Sentence]:
         yield Sentence(tuple(words), place, read_heads(heads, place))
 
 
-def holds_parses(file: File) -> bool:
+def _holds_parses(file: File) -> bool:
     return is_conllu(file) or file.name.endswith(".parents")
 
 
-def read_parses(files: Sequence[File]) -> list[Sentence]:
-    found: list[Sentence] = []
-    for file in filter(holds_parses, files):
-        if is_conllu(file):
-            found += [block.parsed for block in read_blocks(file)]
-        else:
-            found += _read_parents(file, files)
-    return found
+def has_parses(root: Path) -> bool:
+    with find_files(root) as files:
+        return any(map(_holds_parses, files))
+
+
+def read_trees(root: Path, sentences: Sequence[Sentence]) -> list[tuple[int, ...]]:
+    """Each sentence's heads, from the files under `root`."""
+    parses: list[Sentence] = []
+    with open_data(root) as reading:
+        files = list(filter(_holds_parses, reading.files))
+        for file in [f for f in files if not is_unreleased(reading.path_of(f))] or files:
+            if is_conllu(file):
+                parses += [block.parsed for block in read_blocks(file)]
+            else:
+                parses += _read_parents(file, reading.files)
+    return match_parses(sentences, parses, root)
 
 
 def match_parses(

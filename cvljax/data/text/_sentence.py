@@ -1,12 +1,14 @@
 """Sentences, their words and their trees."""
 
+import bisect
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from cvljax._io.errors import InputError
 from cvljax.data._limits import FIELD_CHARACTERS, require_within
-from cvljax.data.text._tokenizer import TOKENIZERS
+from cvljax.data.text._tokenizer import UNICODE, Tokenizer
 
 MAX_WORDS = 256
 """The longest sentence that gets arc scores, whose memory grows with the square of the length."""
@@ -19,6 +21,18 @@ class Sentence(NamedTuple):
     heads: tuple[int, ...] | None = None
     """From 0. A word whose head is itself hangs from the root."""
     relations: tuple[str, ...] | None = None
+    source: str = ""
+    """The text that the words are from, if the file has it."""
+    tokenizer: Tokenizer = UNICODE
+
+    @property
+    def written(self) -> str:
+        return self.source or " ".join(self.words)
+
+    @property
+    def spellings(self) -> list[str]:
+        """The words as a vocabulary lists them."""
+        return list(map(self.tokenizer.spelling, self.words))
 
     def part(self, start: int, stop: int) -> "Sentence":
         """Some of the words. Those whose head is not among them hang from the root."""
@@ -26,7 +40,7 @@ class Sentence(NamedTuple):
             head - start if start <= head < stop else word
             for word, head in enumerate(self.heads[start:stop])
         )
-        return Sentence(self.words[start:stop], self.place, heads)
+        return Sentence(self.words[start:stop], self.place, heads, tokenizer=self.tokenizer)
 
 
 class Example(NamedTuple):
@@ -37,6 +51,8 @@ class Example(NamedTuple):
 
     Each comes after its own parts. One whose label is empty only gives the tree's shape.
     """
+    more: Mapping[str, str] = {}
+    """A table's further columns."""
 
     @property
     def length(self) -> int:
@@ -48,18 +64,15 @@ class Example(NamedTuple):
 
     @property
     def text(self) -> str:
-        return "\t".join(" ".join(map(spelling, each.words)) for each in self.sentences)
+        """The same for examples that a model cannot tell apart."""
+        return "\t".join(" ".join(each.spellings) for each in self.sentences)
 
 
-def tokenize(text: str, place: str) -> Sentence:
-    """Words and punctuation, split much as the Penn Treebank and GloVe split them."""
+def tokenize(text: str, place: str, tokenizer: Tokenizer = UNICODE) -> Sentence:
     require_within(len(text), FIELD_CHARACTERS, "characters", f"{place}: the text")
-    if not (words := tuple(TOKENIZERS["legacy"].split(text))):
+    if not (words := tuple(tokenizer.split(text))):
         raise InputError(f"{place}: the sentence is empty.")
-    return Sentence(words, place)
-
-
-spelling = TOKENIZERS["legacy"].spelling
+    return Sentence(words, place, source=text, tokenizer=tokenizer)
 
 
 def require_short(examples: Sequence[Example], limit: int) -> None:
@@ -107,3 +120,24 @@ def read_heads(numbers: Sequence[str], place: str) -> tuple[int, ...]:
 def head_numbers(heads: Sequence[int]) -> list[int]:
     """The inverse of `read_heads`."""
     return [0 if head == word else head + 1 for word, head in enumerate(heads)]
+
+
+def binary_tree(length: int, spans: Iterable[tuple[int, int]] = ()) -> list[tuple[int, int, int]]:
+    """The start, the middle and the stop of each phrase, after those of its two parts.
+
+    The tree holds the `spans`, which are nested and in that order too. Otherwise it is balanced.
+    """
+    starts, merges = list(range(length + 1)), list[tuple[int, int, int]]()
+    for start, stop in (*spans, (0, length)):
+        first, last = bisect.bisect_left(starts, start), bisect.bisect_left(starts, stop)
+        edges = starts[first : last + 1]
+        while len(edges) > 2:
+            merges += zip(edges[::2], edges[1::2], edges[2::2], strict=False)
+            edges = [*edges[:-1:2], stop]
+        starts[first : last + 1] = edges
+    return merges
+
+
+def sentence_spans(words: Sequence[str]) -> list[tuple[int, int]]:
+    ends = (place for place, word in enumerate(words[:-1], 1) if word in (".", "!", "?"))
+    return list(itertools.pairwise([0, *ends, len(words)]))

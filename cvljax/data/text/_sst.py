@@ -6,6 +6,7 @@ from cvljax._io.errors import InputError
 from cvljax.data._files import File
 from cvljax.data.text._corpus import Corpus
 from cvljax.data.text._sentence import Example, Sentence
+from cvljax.data.text._tokenizer import Tokenizer
 
 LABELS = ("very negative", "negative", "neutral", "positive", "very positive")
 
@@ -15,11 +16,11 @@ def is_sst(file: File) -> bool:
     return file.name.endswith(".txt") and bool(re.search(rb"(?m)^\W*\(\d +[(\S].*\)\)", start))
 
 
-def read_sst(file: File) -> list[Example]:
-    return [_tree(line, place) for place, line in file.placed_lines()]
+def read_sst(file: File, tokenizer: Tokenizer) -> list[Example]:
+    return [_tree(line, place, tokenizer) for place, line in file.placed_lines()]
 
 
-def _tree(line: str, place: str) -> Example:
+def _tree(line: str, place: str, tokenizer: Tokenizer) -> Example:
     words: list[str] = []
     opened: list[tuple[int, str]] = []
     phrases: list[tuple[int, int, str]] = []
@@ -43,7 +44,8 @@ def _tree(line: str, place: str) -> Example:
             words.append(token)
     if opened:
         raise InputError(f"{place}: the tree is cut short, with {len(opened)} brackets open.")
-    return Example((Sentence(tuple(words), place),), phrases[-1][2], tuple(phrases))
+    sentence = Sentence(tuple(words), place, tokenizer=tokenizer)
+    return Example((sentence,), phrases[-1][2], tuple(phrases))
 
 
 def keep_two_classes(corpus: Corpus) -> None:

@@ -8,10 +8,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from cvljax._io.errors import InputError
-from cvljax.data._padded import Padded, choose_widths
-from cvljax.data.text._constituents import binary_tree, sentence_spans
-from cvljax.data.text._corpus import Corpus
-from cvljax.data.text._sentence import MAX_WORDS, Example, require_short, spelling
+from cvljax.data import Padded, choose_widths
+from cvljax.data.text import (
+    MAX_WORDS,
+    TOKENIZERS,
+    Corpus,
+    Example,
+    binary_tree,
+    require_short,
+    sentence_spans,
+)
 from cvljax.tasks._apply import apply
 from cvljax.tasks.text._text import Info, TextSettings
 from cvljax.train import Data, Trained
@@ -38,7 +44,7 @@ def encode(
     ids = {word: index for index, word in enumerate(info["words"])}
     sentences = [sentence for example in examples for sentence in example.sentences]
     by_word, by_example = columns(task, examples, info)
-    by_word["words"] = [ids.get(spelling(word), 0) for s in sentences for word in s.words]
+    by_word["words"] = [ids.get(word, 0) for s in sentences for word in s.spellings]
     if all(sentence.heads for sentence in sentences):
         by_word["heads"] = [head for sentence in sentences for head in sentence.heads or ()]
     lengths = np.array([len(s.words) for s in sentences]).reshape(len(examples), -1)
@@ -62,7 +68,7 @@ def to_data(
         own = widths([examples], task.buckets) if name == "train" else shared
         splits[name] = encode(task, examples, info, columns, own)
     fingerprint = " ".join(split.digest() for split in splits.values())
-    return Data(splits, info, fingerprint, corpus.notes, initial=initial)
+    return Data(splits, info, fingerprint, corpus.finish(), initial=initial)
 
 
 def apply_to(
@@ -78,9 +84,14 @@ def apply_to(
     return apply(fn, task, trained.model, encode(task, examples, trained.info, columns))
 
 
-def label_ids(examples: Sequence[Example], labels: Sequence[str]) -> Info:
+def label_index(task: TextSettings, info: Info) -> dict[str, int]:
+    """By the form that examples have. The run stores its labels as the files write them."""
+    return {TOKENIZERS[task.tokenizer].fold(label): i for i, label in enumerate(info["labels"])}
+
+
+def label_ids(task: TextSettings, examples: Sequence[Example], info: Info) -> Info:
     """The column of labels; empty for examples that have none."""
-    ids = {label: index for index, label in enumerate(labels)}
+    ids, labels = label_index(task, info), info["labels"]
     for example in examples:
         if example.label and example.label not in ids:
             raise InputError(
@@ -93,16 +104,16 @@ def label_ids(examples: Sequence[Example], labels: Sequence[str]) -> Info:
 
 
 def label_columns(task: TextSettings, examples: Sequence[Example], info: Info) -> tuple[Info, Info]:
-    return {}, label_ids(examples, info["labels"])
+    return {}, label_ids(task, examples, info)
 
 
 def sentiment_columns(
     task: "Sentiment", examples: Sequence[Example], info: Info
 ) -> tuple[Info, Info]:
-    by_example = label_ids(examples, info["labels"])
+    by_example = label_ids(task, examples, info)
     if task.model == "lstm":
         return {}, by_example
-    ids = {label: index for index, label in enumerate(info["labels"])}
+    ids = label_index(task, info)
     merges, labels = [], []
     for example in examples:
         known = {(a, b): ids.get(label, -1) for a, b, label in example.phrases}
@@ -115,20 +126,21 @@ def sentiment_columns(
     return {"merges": merges, "phrase_labels": labels}, by_example
 
 
-def _clues(word: str) -> list[int]:
+def _clues(word: str, spelling: str) -> list[int]:
     """Hashes of the endings and the shape, which stand in for part-of-speech tags."""
     shape = "".join(
         "A" if c.isupper() else "a" if c.isalpha() else "0" if c.isdigit() else c for c in word
     )
-    features = spelling(word)[-2:], spelling(word)[-3:], re.sub(r"(.)\1+", r"\1\1", shape)
+    features = spelling[-2:], spelling[-3:], re.sub(r"(.)\1+", r"\1\1", shape)
     return [zlib.crc32(f"{i}{x}".encode(errors="replace")) % CLUES for i, x in enumerate(features)]
 
 
 def parse_columns(task: TextSettings, examples: Sequence[Example], info: Info) -> tuple[Info, Info]:
     sentences = [example.sentences[0] for example in examples]
-    known = {word: _clues(word) for word in {w for each in sentences for w in each.words}}
+    words, spelling = {w for s in sentences for w in s.words}, TOKENIZERS[task.tokenizer].spelling
+    known = {word: _clues(word, spelling(word)) for word in words}
     columns: Info = {"clues": [known[word] for each in sentences for word in each.words]}
     if sentences[0].relations:
-        ids = {label: index for index, label in enumerate(info["labels"])}
+        ids = label_index(task, info)
         columns["relations"] = [ids.get(r, -1) for s in sentences for r in s.relations or ()]
     return columns, {}

@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
-import numpy as np
 import optax
 from flax import nnx
 from jax import Array
 
 from cvljax._io.storage import Location
-from cvljax.data.text._sentence import Example, head_numbers
+from cvljax.data.text import Example, head_numbers
 from cvljax.nn import ArcScorer
 from cvljax.nn._layers import MLP, dropout
 from cvljax.nn._text import BiLSTM, WordVectors
@@ -159,10 +158,11 @@ class Parse(TextSettings):
         return _output(self, model, batch, None)
 
     def predict(self, trained: Trained, query: Sentences) -> Rows:
-        blocks = query.blocks()
+        blocks = query.blocks(self)
         parses = best_parses(self, trained, [Example((block.sentence,)) for block in blocks])
         return [
             {
+                "text": block.sentence.written,
                 "words": list(block.sentence.words),
                 "heads": head_numbers(heads),
                 "relations": relations,
@@ -175,7 +175,7 @@ class Parse(TextSettings):
         return "".join(row["conllu"] for row in rows)
 
     def explain(self, trained: Trained, query: Sentences) -> list[Section]:
-        examples = query.examples()
+        examples = query.examples(self)
         require_few(len(examples))
         found = apply_to(self, _likely, trained, examples, parse_columns)
         return [
@@ -218,7 +218,7 @@ def _output(task: Parse, model: Parser, batch: Any, keys: Array | None) -> Outpu
 def _best(task: Parse, model: Parser, batch: Any) -> tuple[Array, Array]:
     states, batch = word_states(task, model, batch)
     heads = _TREES.to_outcome(_TREES.argmax(model.arcs(states), batch["lengths"]))
-    return heads, model.name_arcs(states, heads).argmax(-1)
+    return heads, model.name_arcs(states, heads)
 
 
 def _likely(task: Parse, model: Parser, batch: Any) -> tuple[Array, Array, Array]:
@@ -232,8 +232,26 @@ def best_parses(
 ) -> list[tuple[Any, Any]]:
     """Each sentence's heads and relations."""
     found = apply_to(task, _best, trained, examples, parse_columns)
-    labels = np.array(trained.info["labels"])
-    return [
-        (tuple(heads[: example.length].tolist()), labels[names[: example.length]].tolist())
-        for example, (heads, names) in zip(examples, found, strict=True)
-    ]
+    parses = []
+    for example, (heads, logits) in zip(examples, found, strict=True):
+        heads = tuple(heads[: example.length].tolist())
+        parses.append((heads, name_relations(heads, logits, trained.info)))
+    return parses
+
+
+def name_relations(heads: Sequence[int], logits: Any, info: Info) -> list[str]:
+    """Each word's likeliest relation among those that its arc may have.
+
+    Universal Dependencies gives `root` to the root's arc, and to no other. In a treebank without
+    that relation, each kind of arc takes those that it had in training.
+    """
+    labels = info["labels"]
+    root: Any = [label for label in labels if label.lower() == "root"]
+    inner: Any = [label for label in labels if label not in root]
+    if not root:
+        root, inner = info.get("root_labels", labels), info.get("inner_labels", labels)
+    names = []
+    for word, head in enumerate(heads):
+        scores = dict(zip(labels, logits[word].tolist(), strict=True))
+        names.append(max(root if head == word else inner, key=scores.__getitem__, default="dep"))
+    return names

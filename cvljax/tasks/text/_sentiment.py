@@ -14,10 +14,10 @@ from jax import Array
 
 from cvljax import counterfactual as cf
 from cvljax._io.storage import Location
-from cvljax.data.text._lexicon import count_words
-from cvljax.data.text._sentence import Example
+from cvljax.data.text import Example, count_words
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest, require_few, warn_of_unknown_words
+from cvljax.tasks._data_settings import TableSettings
 from cvljax.tasks._interventions import (
     ERM,
     MIXING,
@@ -68,7 +68,7 @@ def _one_per_row(batch: Any) -> dict[str, Array]:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sentiment(TextSettings, InterventionSettings):
+class Sentiment(TextSettings, TableSettings, InterventionSettings):
     """Label a text, on SST or on your own table."""
 
     name: ClassVar[str] = "sentiment"
@@ -188,17 +188,20 @@ class Sentiment(TextSettings, InterventionSettings):
         return Output(-found.log_prob.reshape(-1, 2).mean(1), metrics)
 
     def predict(self, trained: Trained, query: Sentences) -> Rows:
-        return _label(self, trained, query.examples())
+        return _label(self, trained, query.examples(self))
 
     def explain(self, trained: Trained, query: _sentiment_explain.Query) -> list[Section]:
-        examples = query.examples()
+        examples = query.examples(self)
         require_few(len(examples))
         labelled, first = _label(self, trained, examples), np.arange(1)
-        partners = query.draw(dataclasses.replace(self, edits=None), trained)["words"][:, 0]
+        partners = query.draw(dataclasses.replace(self, edits=None, natural=None), trained)[
+            "words"
+        ][:, 0]
         return [
             _sentiment_explain.explain(
                 trained,
                 row,
+                example.sentences[0].words,
                 _one_per_row(encode(self, [example], trained.info, sentiment_columns)[first]),
                 partners,
             )
@@ -223,6 +226,6 @@ def _label(task: Sentiment, trained: Trained, examples: list[Example]) -> Rows:
     found = apply_to(task, _logits, trained, examples, sentiment_columns, LONGEST_TEXT)
     each = np.asarray(jax.nn.softmax(np.array(found)))
     return [
-        {"text": " ".join(example.sentences[0].words), **likeliest(trained.info, probs)}
+        {"text": example.sentences[0].written, **likeliest(trained.info, probs)}
         for example, probs in zip(examples, each, strict=True)
     ]

@@ -1,7 +1,7 @@
 """The words of the smallest change that alters a text's label."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -33,10 +33,14 @@ def _quoted(words: list[str]) -> str:
 
 
 def explain(
-    trained: Trained, row: Mapping[str, Any], batch: Any, partners: NDArray[np.int32]
+    trained: Trained,
+    row: Mapping[str, Any],
+    words: Sequence[str],
+    batch: Any,
+    partners: NDArray[np.int32],
 ) -> Section:
     """`row` is the prediction for the one text in `batch`; `partners` are other texts' words."""
-    model, labels, words = trained.model, trained.info["labels"], row["text"].split(" ")
+    model, labels = trained.model, trained.info["labels"]
     one, vectors = {name: column[0] for name, column in batch.items()}, model.encoder.words
     fitted = np.pad(partners, [(0, 0), (0, len(words))], constant_values=-1)[:, : len(words)]
     own, others, real = vectors(one["words"]), vectors(fitted), jnp.asarray(fitted >= 0)

@@ -10,9 +10,10 @@ from flax import nnx
 from jax import Array
 
 from cvljax._io.errors import InputError
-from cvljax.data.text._sentence import MAX_WORDS
+from cvljax.data.text import MAX_WORDS, TokenizerName
 from cvljax.nn._layers import dropout
 from cvljax.nn._text import WordVectors
+from cvljax.tasks._data_settings import NaturalSettings
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer
 from cvljax.train._task import require_positive, require_range
 
@@ -20,11 +21,13 @@ Info = dict[str, Any]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TextSettings(OptimizerSettings):
+class TextSettings(OptimizerSettings, NaturalSettings):
     """For a task whose model has its `WordVectors` at `encoder.words`."""
 
     glove: Path | None = None
     """A file of word vectors, in GloVe's text format. Without it they start at random."""
+    tokenizer: TokenizerName = dataclasses.field(default="unicode", metadata={"absent": "legacy"})
+    """How text is split into words. Runs that were stored without this setting keep legacy."""
     tune_words: bool = True
     """Whether training changes the word vectors."""
     embedding: int = 50

@@ -14,8 +14,7 @@ from jax import Array, lax
 
 from cvljax._core.mixture import Mixture
 from cvljax._io.errors import InputError
-from cvljax.data.text._lexicon import count_words
-from cvljax.data.text._sentence import Example
+from cvljax.data.text import Example, count_words
 from cvljax.nn import ArcScorer, LatentTreeEncoder, TreeEncoding
 from cvljax.nn._layers import dropout
 from cvljax.nn._text import BiLSTM, Constant
@@ -23,6 +22,7 @@ from cvljax.report import Section
 from cvljax.report._trees import tree_section
 from cvljax.solvers import ActiveSet, sparsemap
 from cvljax.tasks._apply import require_few, warn_of_unknown_words
+from cvljax.tasks._data_settings import TableSettings
 from cvljax.tasks._methods import Method
 from cvljax.tasks.text._arrays import apply_to, label_columns
 from cvljax.tasks.text._input import Sentences
@@ -50,7 +50,7 @@ PAPER = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeSettings(TextSettings):
+class TreeSettings(TextSettings, TableSettings):
     parses: Path | None = None
     """parsed: a run of the task parse, CoNLL-U files, or SICK's .toks and .parents files."""
     scorer: Literal["bilinear", "mlp"] = "bilinear"
@@ -236,14 +236,14 @@ def _parsed(
 
 
 def predict(task: TreeSettings, reader: Reader, trained: Trained, query: Any) -> Rows:
-    examples = query.examples()
+    examples = query.examples(task)
     if task.method == "parsed":
         examples = _parsed(task, trained, query, examples)
     return [row for row, _ in _ask(task, reader, trained, query, examples)]
 
 
 def explain(task: TreeSettings, reader: Reader, trained: Trained, query: Any) -> list[Section]:
-    examples, hint = query.examples(), []
+    examples, hint = query.examples(task), []
     require_few(len(examples))
     try:
         examples = _parsed(task, trained, query, examples)

@@ -8,17 +8,33 @@ from typing import TYPE_CHECKING, Any
 
 from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
-from cvljax.data._files import find_files
-from cvljax.data._hold_out import choose_share
-from cvljax.data._sources import read_corpus
-from cvljax.data.text._corpus import Corpus
-from cvljax.data.text._files import DEFINITIONS, NEW, PAIRS, SENTIMENT
-from cvljax.data.text._glove import stack_vectors
-from cvljax.data.text._parses import holds_parses, match_parses, read_parses
-from cvljax.data.text._sentence import Example, Sentence
-from cvljax.data.text._sst import add_phrases, keep_two_classes
-from cvljax.tasks.text._arrays import label_columns, to_data
-from cvljax.tasks.text._data import describe, list_labels, make_splits, read, vectors_for
+from cvljax.data import Selection
+from cvljax.data.text import (
+    DEFINITIONS,
+    PAIRS,
+    PARSE_FILES,
+    SENTIMENT,
+    TOKENIZERS,
+    Corpus,
+    Example,
+    Sentence,
+    add_phrases,
+    has_parses,
+    keep_two_classes,
+    read_corpus,
+    read_trees,
+    stack_vectors,
+)
+from cvljax.tasks.text._arrays import label_columns, label_index, to_data
+from cvljax.tasks.text._data import (
+    describe,
+    given_examples,
+    list_labels,
+    make_splits,
+    note_unknown_words,
+    read,
+    vectors_for,
+)
 from cvljax.tasks.text._parse import Parse, best_parses
 from cvljax.tasks.text._text import Info
 from cvljax.train import Data, Trained, load_model
@@ -41,18 +57,9 @@ def _heads(source: Path, sentences: list[Sentence]) -> list[tuple[int, ...]]:
         return [
             heads for heads, _ in best_parses(parser, trained, [Example((s,)) for s in sentences])
         ]
-    with find_files(source) as files:
-        parses = read_parses(files)
-    if not parses:
+    if not has_parses(source):
         raise InputError(f"{source} has no parses. Give --parses: {SOURCES}.")
-    return match_parses(sentences, parses, source)
-
-
-def _has_parses(path: Path | None) -> bool:
-    if path is None:
-        return False
-    with find_files(path) as files:
-        return any(map(holds_parses, files))
+    return read_trees(source, sentences)
 
 
 def with_parses(examples: Sequence[Example], source: Path) -> list[Example]:
@@ -70,14 +77,15 @@ def with_parses(examples: Sequence[Example], source: Path) -> list[Example]:
 
 
 def check_parses(task: "TreeSettings", path: Path | None) -> None:
-    if task.method == "parsed" and task.parses is None and not _has_parses(path):
+    if task.method == "parsed" and task.parses is None and not (path and has_parses(path)):
         raise InputError(f"The method parsed needs --parses: {SOURCES}.")
 
 
 def add_parses(task: "TreeSettings", corpus: Corpus, path: Path | None) -> None:
     if task.method == "parsed":
         pooled = [example for split in corpus.splits.values() for example in split]
-        parsed = iter(with_parses(pooled, Path(task.parses or path or "")))
+        parsed = iter(with_parses(pooled, source := Path(task.parses or path or "")))
+        corpus.use(source, PARSE_FILES)
         corpus.splits = {
             n: list(itertools.islice(parsed, len(x))) for n, x in corpus.splits.items()
         }
@@ -91,6 +99,7 @@ def load_tree_sentiment(task: "TreeSentiment", path: Path | None, info: Info | N
     add_parses(task, corpus, path)
     if info is None:
         info, initial = describe(task, corpus, vectors_for(task, corpus))
+    note_unknown_words(corpus, info)
     if task.phrases:
         add_phrases(corpus)
     return to_data(
@@ -110,24 +119,33 @@ def load_pairs(task: "TreeSettings", path: Path | None, info: Info | None) -> Da
     if info is None:
         info, initial = describe(task, corpus, vectors_for(task, corpus))
         info["labels"] = list_labels(corpus)
+    note_unknown_words(corpus, info)
     return to_data(task, corpus, info, initial, label_columns)
 
 
 def load_definitions(task: "TreeDictionary", path: Path | None, info: Info | None) -> Data:
     corpus, initial = read(task, path, info, DEFINITIONS), dict[str, Any]()
     if task.descriptions is not None:
-        own = read_corpus(Path(task.descriptions), DEFINITIONS, NEW).splits
-        corpus.splits["descriptions"] = [x for split in own.values() for x in split]
+        tokenizer, columns = TOKENIZERS[task.tokenizer], Selection(columns=task.columns)
+        own = read_corpus(task.descriptions, DEFINITIONS, {}, tokenizer, columns)
+        corpus.add("descriptions", given_examples(own), task.descriptions)
+        corpus.use(task.descriptions)
+        corpus.notes.extend(own.reading.unused())
     if info is not None:
-        _arrange(task, corpus, set(info["labels"]))
+        _arrange(task, corpus, label_index(task, info))
     else:
         task.check(path)
-        headwords = {example.label for split in corpus.splits.values() for example in split}
+        headwords = {example.label for example in given_examples(corpus)}
         vectors = vectors_for(task, corpus, list(headwords))
         _arrange(task, corpus, headwords & set(vectors))
         info, initial = describe(task, corpus, vectors)
-        info["labels"] = sorted(headwords & set(vectors))
-        initial["head.targets"] = stack_vectors(vectors, info["labels"])
+        shortlist = sorted(headwords & set(vectors))
+        info["labels"] = corpus.spell(shortlist)
+        initial["head.targets"] = stack_vectors(vectors, shortlist)
+        corpus.notes.append(
+            f"The shortlist is the {len(shortlist):,} headwords that have a vector."
+        )
+    note_unknown_words(corpus, info)
     add_parses(task, corpus, path)
     data = to_data(task, corpus, info, initial, label_columns)
     return dataclasses.replace(data, assessed={n: len(x) for n, x in data.splits.items()})
@@ -141,6 +159,4 @@ def _arrange(task: "TreeDictionary", corpus: Corpus, headwords: Container[str]) 
     # Synonyms share their definitions.
     held = {x.text for name, split in corpus.splits.items() if name != "train" for x in split}
     corpus.keep(lambda x: x.text not in held, "repeats a held-out definition", "train")
-    texts = {example.text for example in corpus.splits["train"]}
-    seen = choose_share(texts, task.held_out) or texts
-    corpus.splits["seen"] = [x for x in corpus.splits["train"] if x.text in seen]
+    corpus.sample("seen", task.held_out)

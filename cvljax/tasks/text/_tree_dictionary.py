@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
-from cvljax.data.text._sentence import Example
+from cvljax.data.text import Example
 from cvljax.nn import TreeEncoding
 from cvljax.nn._text import Constant
 from cvljax.report import Section
@@ -82,7 +82,7 @@ def _answer(model: Model, encoding: TreeEncoding) -> Array:
 
 def _row(info: Info, example: Example, answer: Any) -> dict[str, Any]:
     words = [info["labels"][index] for index in answer]
-    return {"text": " ".join(example.sentences[0].words), "words": words}
+    return {"text": example.sentences[0].written, "words": words}
 
 
 READER = Reader(_judge, _answer, _row)

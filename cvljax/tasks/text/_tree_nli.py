@@ -13,14 +13,12 @@ from jax import Array
 
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
-from cvljax.data._files import File
-from cvljax.data._table import read_records
-from cvljax.data.text._files import PAIRS
-from cvljax.data.text._sentence import Example, tokenize
+from cvljax.data.text import TOKENIZERS, Example, read_pairs, tokenize
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest
+from cvljax.tasks._data_settings import selection
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text._text import Info
@@ -55,20 +53,16 @@ class Query(TreeOptions):
     file: Path | None = None
     """Or a CSV, TSV or JSONL file with those two fields."""
 
-    def examples(self) -> list[Example]:
-        texts = self.premise, self.hypothesis
+    def examples(self, task: TreeSettings) -> list[Example]:
+        texts, tokenizer = (self.premise, self.hypothesis), TOKENIZERS[task.tokenizer]
         if self.file is None and None not in texts:
-            return [
-                Example(
-                    tuple(tokenize(str(t), f"--{s}") for t, s in zip(texts, _SIDES, strict=True))
-                )
-            ]
+            sides = zip(texts, _SIDES, strict=True)
+            return [Example(tuple(tokenize(str(t), f"--{side}", tokenizer) for t, side in sides))]
         if self.file is None or texts != (None, None):
             raise InputError("Give either --premise with --hypothesis, or --file.")
-        records = list(read_records(File(Path(self.file)), {s: PAIRS.columns[s] for s in _SIDES}))
-        if not records:
+        if not (pairs := read_pairs(Path(self.file).expanduser(), tokenizer, selection(task))):
             raise InputError(f"{self.file} has no sentences.")
-        return [Example(tuple(tokenize(text, place) for text in pair)) for place, pair in records]
+        return pairs
 
 
 class _Comparison(nnx.Module):
@@ -109,7 +103,7 @@ def _answer(model: Model, encoding: TreeEncoding) -> Array:
 
 
 def _row(info: Info, example: Example, answer: Any) -> dict[str, Any]:
-    texts = (" ".join(sentence.words) for sentence in example.sentences)
+    texts = (sentence.written for sentence in example.sentences)
     return {**dict(zip(_SIDES, texts, strict=True)), **likeliest(info, answer)}
 
 

@@ -12,7 +12,7 @@ from flax import nnx
 from jax import Array
 
 from cvljax._io.storage import Location
-from cvljax.data.text._sentence import Example
+from cvljax.data.text import Example
 from cvljax.nn import TreeEncoding
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest
@@ -53,7 +53,7 @@ def _answer(model: Model, encoding: TreeEncoding) -> Array:
 
 
 def _row(info: Info, example: Example, answer: Any) -> dict[str, Any]:
-    return {"text": " ".join(example.sentences[0].words), **likeliest(info, answer)}
+    return {"text": example.sentences[0].written, **likeliest(info, answer)}
 
 
 READER = Reader(_judge, _answer, _row)

@@ -5,12 +5,11 @@ import numpy as np
 import pytest
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, find_files
+from cvljax.data._files import File
 from cvljax.data._padded import choose_widths
-from cvljax.data._sources import read_corpus
+from cvljax.data.text import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK, read_corpus, read_trees
 from cvljax.data.text._conllu import new_block, read_blocks
-from cvljax.data.text._files import DEFINITIONS, PAIRS, SENTIMENT, TREEBANK
-from cvljax.data.text._parses import match_parses, read_parses
+from cvljax.data.text._parses import match_parses
 from cvljax.data.text._sentence import Sentence, depths, read_heads, tokenize
 from cvljax.data.text._sst import add_phrases, keep_two_classes
 
@@ -149,8 +148,9 @@ def test_conllu_is_read_and_written_with_its_other_lines(tmp_path, vary):
 
 
 def test_a_raw_sentence_becomes_conllu():
-    text = new_block("Go,\tnow", tokenize("Go,\tnow", "")).with_parse([0, 0, 0], "abc")
-    assert text.replace("\t", "|").splitlines()[:3] == [
+    text = new_block(tokenize("Go,\tnow", ""), 7).with_parse([0, 0, 0], "abc")
+    assert text.replace("\t", "|").splitlines()[:4] == [
+        "# sent_id = 7",
         "# text = Go, now",
         "1|Go|_|_|_|_|0|a|_|SpaceAfter=No",
         "2|,|_|_|_|_|1|b|_|_",
@@ -178,8 +178,8 @@ def test_wordnet_gives_each_word_its_definition_without_the_examples(tmp_path):
         (SENTIMENT, "a.csv", "text,label\nfine,NaN\n", "line 2: the label is NaN"),
         (SENTIMENT, "a.csv", "fine,1\n", "no usable file. Expected SST's"),
         (SENTIMENT, "test.csv", "text,label\nfine,1\n", "no train file"),
-        (SENTIMENT, "a.jsonl", '{"text": "a"}', "line 1: label is missing"),
-        (SENTIMENT, "a.jsonl", '{"text": "a"', "line 1: not valid JSON"),
+        (SENTIMENT, "a.jsonl", '{"text": "a"}', r"a\.jsonl: its records must have text, label"),
+        (SENTIMENT, "a.jsonl", '{"text": "a", "label": 1', "line 1: .*not valid JSON"),
         (TREEBANK, "a.conllu", CONLLU.replace("0\troot", "1\troot", 1), "line 3: .* has a cycle"),
         (TREEBANK, "a.conllu", CONLLU.replace("3\taux", "4\taux"), "head of word 1 is '4'"),
         (TREEBANK, "a.conllu", CONLLU.replace("\t", " "), "line 2: 1 columns"),
@@ -197,12 +197,10 @@ def test_parses_are_found_by_their_letters(tmp_path):
     read(
         tmp_path, TREEBANK, {"a.conllu": CONLLU, "b.toks": "A well-made toy", "b.parents": "3 3 0"}
     )
-    with find_files(tmp_path) as files:
-        parses = read_parses(files)
     ours = [Sentence(tuple(text.split()), "here") for text in ("a well - made toy", "don't go")]
-    assert match_parses(ours, parses, "") == [(4, 4, 1, 1, 4), (1, 1)]
+    assert read_trees(tmp_path, ours) == [(4, 4, 1, 1, 4), (1, 1)]
     with pytest.raises(InputError, match=r"no parse of 1 of the 1 sentences.*here: go"):
-        match_parses([Sentence(("go",), "here")], parses, "")
+        read_trees(tmp_path, [Sentence(("go",), "here")])
 
 
 def test_a_parse_stays_a_tree_however_the_words_are_split():
@@ -238,5 +236,5 @@ def test_the_public_files_have_their_known_sizes(shared):
     assert sizes("sick", PAIRS) == [4500, 500, 4927]
     assert sizes("snli", PAIRS) == [1666, 200, 400]
     assert sizes("sst", SENTIMENT) == [8544, 1101, 2210]
-    test = TREEBANK.read(File(shared("data/ud_ewt/en_ewt-ud-test.conllu.gz")))
+    test = read_corpus(shared("data/ud_ewt/en_ewt-ud-test.conllu.gz"), TREEBANK, {}).splits["test"]
     assert (len(test), sum(example.length for example in test)) == (2077, 25_094)
