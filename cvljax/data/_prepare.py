@@ -9,24 +9,24 @@ from typing import Any
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location, locked, staged
 from cvljax._io.terminal import progress_bar, say
-from cvljax.data import text
+from cvljax.data import episodes, features, text
+from cvljax.data import images as pictures
 from cvljax.data._fetch.catalogue import CATALOGUE, KINDS
 from cvljax.data._files import File, find_files
 from cvljax.data._reading import open_data
 from cvljax.data._tfds.prepared import FORMAT, Content, find_prepared, library
-from cvljax.data.episodes import _prepared as _prepared_episodes
-from cvljax.data.features import _prepared as _prepared_arrays
-from cvljax.data.images import _prepared as _prepared_images
 from cvljax.data.vqa import _prepared as _prepared_questions
 
 _VERSION = f"{FORMAT}.0.0"
 _SHARD = 10_000
 _CONVERTERS: Mapping[str, Callable[[list[File], Path], Content]] = {
     "vqa": _prepared_questions.convert,
-    "images": _prepared_images.convert_classed,
-    "idx": _prepared_images.convert_idx,
-    "features": _prepared_arrays.convert,
-    "episodes": _prepared_episodes.convert,
+}
+_BY_READING = {
+    **pictures.CONVERTERS,
+    **features.CONVERTERS,
+    **episodes.CONVERTERS,
+    **text.CONVERTERS,
 }
 
 
@@ -72,7 +72,9 @@ def prepare(
         if images is not None:
             found = stack.enter_context(find_files(Path(images).expanduser()))
             convert = functools.partial(convert, pictures=found)
-        content = convert(files, root) if convert else text.CONVERTERS[kind](reading)
+        content = convert(files, root) if convert else _BY_READING[kind](reading)
+        if not convert:
+            reading.check()
         for note in content.notes if convert else [*reading.notes, *reading.unused()]:
             say(note)
         with locked(folder.with_name(".lock"), f"Another process is writing {folder}."):

@@ -10,12 +10,14 @@ from typing import TypeVar
 
 from cvljax._io.errors import InputError
 from cvljax.data import _split_names as names
-from cvljax.data._files import File, find_files, rivals
+from cvljax.data._files import File, find_files, only, rivals
 from cvljax.data._hold_out import OVERLAP, complete_splits
 
 S = TypeVar("S", bound=Sized)
 
 NATURAL = "natural"
+GENERATED = Path("generated data")
+"""The root of a reading without files."""
 TABLES = (".csv", ".tsv", ".tab", ".txt", ".json", ".jsonl", ".ndjson")
 _OTHER_TABLES = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers", ".parquet", ".arrow", ".feather")
 _NO_DATA = re.compile(
@@ -152,6 +154,12 @@ class Reading:
         self._used.update(files := list(files))
         if split is not None and files:
             self._given[split].update(dict.fromkeys(files))
+
+    def only(self, files: Sequence[File], role: str, split: str | None = None) -> File:
+        """The one file for `role`, marked as used. Any others must be copies of it."""
+        self.use([file := only(files, role)], split)
+        self.skip(files[1:], "it is a copy of one that is read")
+        return file
 
     def skip(self, files: Iterable[File], why: str) -> None:
         """Mark files as left out on purpose. `why` is a clause about one file."""

@@ -1,6 +1,6 @@
 """Environments for the eqa task: the protocol that yours needs, and generated houses."""
 
-from cvljax.data.episodes._episodes import ACTIONS, Episode
+from cvljax.data.episodes import ACTIONS, Episode
 from cvljax.embodied._environment import Environment, Map
 from cvljax.embodied._houses import Houses
 

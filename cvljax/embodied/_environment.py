@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax.data.episodes._episodes import STOP, Episode
+from cvljax.data.episodes import STOP, Episode
 
 
 class Map(NamedTuple):

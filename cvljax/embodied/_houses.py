@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._core.arrays import check_count
-from cvljax.data.episodes._episodes import ACTIONS, STOP, Episode
+from cvljax.data.episodes import ACTIONS, STOP, Episode
 from cvljax.embodied._environment import Map
 from cvljax.embodied._paths import AHEAD, TURNS, follow, steps_to
 from cvljax.embodied._plans import CELL_METRES, COLOURS, ROOMS, WALL, Plan, ask, draw_plan

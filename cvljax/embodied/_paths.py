@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax.data.episodes._episodes import STOP
+from cvljax.data.episodes import STOP
 
 AHEAD = np.array([(-1, 0), (0, 1), (1, 0), (0, -1)])
 """The step in rows and columns of each heading, clockwise from north."""

@@ -6,7 +6,7 @@ import numpy as np
 from flax import nnx
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File
+from cvljax.data import File
 from cvljax.data.images import Encoder
 from cvljax.nn._resnet import PRETRAINED, ResNet18
 

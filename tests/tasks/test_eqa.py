@@ -12,7 +12,7 @@ import pytest
 from PIL import Image
 
 from cvljax import train
-from cvljax.data._sources import read_episodes
+from cvljax.data import episodes, open_data
 from cvljax.tasks import EQA
 from cvljax.train import InputError
 from cvljax.train._batches import load
@@ -36,6 +36,11 @@ class Corridor:
     def render(self, states):
         colours = np.where(np.array(states)[:, None] == 0, 255, [90, 0, 0])
         return np.tile(colours[:, None, None], (1, 6, 8, 1)).astype(np.uint8)
+
+
+def read_episodes(root, size):
+    with open_data(root) as reading:
+        return episodes.read_episodes(reading, size)[0]
 
 
 def record(folder):
@@ -138,7 +143,7 @@ def test_bad_episodes_are_named(corridor, old, new, message):
 
 def test_bad_views_and_simulators_are_named(corridor, monkeypatch):
     task = EQA(simulator="corridor:make", **SMALL)
-    assert "No test episode has 50 moves" in load(task, corridor).notes[-1]
+    assert "No test episode has 50 moves" in " ".join(load(task, corridor).notes)
     monkeypatch.setattr(Corridor, "render", lambda *_: np.zeros((1, 4, 4, 3), np.uint8))
     with pytest.raises(InputError, match="render gave 1 views for 2 states"):
         load(task, corridor)
@@ -147,3 +152,24 @@ def test_bad_views_and_simulators_are_named(corridor, monkeypatch):
     np.save(corridor / "e4.npy", np.zeros((13, 6, 8, 3)))
     with pytest.raises(InputError, match=r"e4\.npy must give uint8 .* not float64"):
         read_episodes(corridor, 16)
+
+
+def test_a_split_column_other_names_a_filter_and_a_natural_file(corridor):
+    rows = [json.loads(line) for line in (corridor / "episodes.jsonl").read_text().splitlines()]
+    (corridor / "episodes.jsonl").unlink()
+    for row, split in zip(rows, ["training"] * 5 + ["dev", *["evaluation"] * 4], strict=True):
+        row |= {"building": row.pop("house"), "split": split, "sound": row["episode"] != "e0"}
+    (corridor / "all.json").write_text(json.dumps(rows[:8]))
+    (corridor / "train_more.json").write_text(json.dumps(rows[8:]))
+    settings = {"where": "sound=true", "columns": "house=building", "natural": "train_more.json"}
+    data = load(EQA(**SMALL, **settings), corridor)
+    names = {s: [e.name for e in each.source.episodes] for s, each in data.splits.items()}
+    assert names == {
+        "train": ["e1", "e2", "e3", "e4"],
+        "val": ["e5"],
+        "test": ["e6", "e7"],
+        "natural": ["e8", "e9"],
+    }
+    assert data.notes[0] == "train: 4 episodes from all.json."
+    assert data.notes[-1].startswith("Not used: e0.npy")
+    assert data.splits["natural"][np.arange(2)]["views"][:, -1].min() == 255

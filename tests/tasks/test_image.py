@@ -97,7 +97,7 @@ def test_other_folders_are_all_for_testing(photos, tmp_path):
     other = load(task, tmp_path, data.info)
     assert list(other.splits) == ["test"]
     assert other.splits["test"][np.arange(2)]["label"].tolist() == [1, 1]
-    assert other.notes[0] == "8 images are left out: the run was trained on them."
+    assert other.notes[1] == "8 images are left out: the run was trained on them."
     with pytest.raises(InputError, match="has one class, red"):
         load(task, tmp_path)
     shutil.copytree(photos / "Red", tmp_path / "pink")

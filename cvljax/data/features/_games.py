@@ -42,7 +42,12 @@ def draw_games(source: Labelled, count: int, size: int, seed: int) -> Games:
 def hold_out(source: Labelled, share: float) -> tuple[Labelled, Labelled]:
     """The rest, and a fixed share of each concept."""
     held = hold_out_by_label(source.labels, share)
-    return Labelled(*(x[~held] for x in source)), Labelled(*(x[held] for x in source))
+    return source.take(~held), source.take(held)
+
+
+def count_copies(source: Labelled, train: Labelled) -> int:
+    seen = {hash(row.tobytes()) for row in train.features}
+    return sum(hash(row.tobytes()) in seen for row in source.features)
 
 
 def generate_concepts(count: int, concepts: int, width: int = 64) -> Labelled:

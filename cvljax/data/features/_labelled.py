@@ -1,42 +1,35 @@
-"""Feature vectors with one label each, and the split that a file's path names."""
+"""Feature vectors with one label each."""
 
-import collections
+import dataclasses
 import sys
-from collections.abc import Iterable
-from pathlib import Path
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File
-from cvljax.data._split_names import split_of
-
-split_in = split_of
 
 
-class Labelled(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class Labelled:
     features: NDArray[np.float32]
     labels: NDArray[Any]
 
+    def __len__(self) -> int:
+        return len(self.labels)
 
-def parts_below(file: File, root: Path) -> list[str]:
-    """The folders between `root` and the file, and then its name."""
-    inside = file.path.relative_to(root if root.is_dir() else root.parent).parts
-    return [*inside, *(file.member.split("/") if file.member else ())]
-
-
-def split_named(parts: Iterable[str]) -> str:
-    """The last split that these names mention; `train` if they mention none."""
-    return ["train", *filter(None, map(split_in, parts))][-1]
+    def take(self, rows: NDArray[Any]) -> "Labelled":
+        return Labelled(self.features[rows], self.labels[rows])
 
 
-def by_split(files: Iterable[File], root: Path) -> dict[str, list[File]]:
-    found = collections.defaultdict(list)
-    for file in files:
-        found[split_named(parts_below(file, root))].append(file)
-    return dict(found)
+def join(parts: Sequence[Labelled], place: object) -> Labelled:
+    if len(widths := {part.features.shape[1] for part in parts}) > 1:
+        raise InputError(f"{place} has features of different widths: {sorted(widths)}.")
+    if len(parts) == 1:
+        return parts[0]
+    features = np.concatenate([part.features for part in parts])
+    return Labelled(features, np.concatenate([part.labels for part in parts]))
 
 
 def pair(features: NDArray[Any], source: object, labels: NDArray[Any], names: object) -> Labelled:

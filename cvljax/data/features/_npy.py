@@ -1,64 +1,84 @@
 """Features in NumPy's format, with their labels in that format or as text."""
 
-import csv
+import collections
 import io
 import re
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, only
-from cvljax.data._split_names import words
-from cvljax.data.features._labelled import Labelled, by_split, pair
+from cvljax.data._files import File
+from cvljax.data._reading import TABLES, Reading
+from cvljax.data._split_names import are_shards, in_order
+from cvljax.data.features._labelled import Labelled, join, pair
+from cvljax.data.features._labels import names_labels, read_labels
 
-_LABEL_WORD = re.compile(r"(label|target|class|concept|category)(e?s)?|y(train|val|test)?")
-_TITLE = 10
-"""A header is among this many rows."""
-
-
-def _names_labels(name: str) -> bool:
-    found = words(name)
-    return "names" not in found and any(map(_LABEL_WORD.fullmatch, found))
+_Arrays = dict[File, NDArray[Any]]
 
 
-def find_npy(files: Sequence[File]) -> list[File]:
-    arrays = [file for file in files if file.name.endswith(".npy")]
-    texts = [
-        f for f in files if f.name.endswith((".txt", ".csv", ".tsv")) and _names_labels(f.name)
-    ]
-    return arrays + texts if arrays else []
-
-
-def read_npy(files: Sequence[File], root: Path) -> dict[str, Labelled]:
+def read_npy(reading: Reading) -> dict[str, Labelled]:
     """In each split, the matrix is the features, and the labels go by name or else by shape."""
-    sets = {}
-    for split, own in by_split(files, root).items():
-        arrays = {file: read_array(file) for file in own if file.name.endswith(".npy")}
-        if not arrays:
+    files = list(filter(reading.is_open, reading.files))
+    arrays = {file: read_array(file) for file in files if file.name.endswith(".npy")}
+    texts = [f for f in files if f.name.endswith(TABLES) and names_labels(f.name)]
+    groups = reading.by_split([*arrays, *texts] if arrays else [])
+    spare = groups.pop(None, [])
+    if any(file in arrays for file in spare):
+        groups.setdefault("train", [])
+    parts = collections.defaultdict(list)
+    for split, own in groups.items():
+        matrices, columns = _roles(own, arrays)
+        if split == "train":
+            # A file that names no split gives only what the training files lack.
+            more = _roles(spare, arrays)
+            matrices, columns = matrices or more[0], columns or more[1]
+        if not any(file in arrays for file in (*matrices, *columns)):
             continue
-        matrices = [f for f, x in arrays.items() if x.ndim != 1 and x.shape[1:] != (1,)]
-        columns = [f for f in own if f not in matrices]
-        columns = [f for f in columns if _names_labels(f.name)] or columns
-        if not columns and (wide := [f for f in matrices if _names_labels(f.name)]):
-            raise InputError(
-                f"{wide[0]} has shape {arrays[wide[0]].shape}, but labels are one value per image. "
-                "If they are one-hot, save their argmax."
+        for source, names in _pairs(reading, str(split), matrices, columns, arrays):
+            labels, chosen = (
+                (arrays[names].ravel(), None) if names in arrays else read_labels(reading, names)
             )
-        if not matrices or not columns:
-            lacking = "features of shape (images, width)" if columns else "labels"
-            raise InputError(
-                f"{(columns or matrices)[0]} has no {lacking} to go with it. Each split needs a "
-                ".npy file of features, and labels as a .npy file or as the lines of labels.txt."
-            )
-        source = only(matrices, f"the {split} features")
-        names = only(columns, f"the {split} labels")
-        labels = arrays[names].ravel() if names in arrays else _column(names)
-        sets[split] = pair(arrays[source], source, labels, names)
-    return sets
+            whole = pair(arrays[source], source, labels, names)
+            for name, rows in (chosen or {str(split): np.arange(len(whole))}).items():
+                name = name if split == "train" else str(split)
+                reading.use([source, names], name)
+                parts[name].append(whole if len(rows) == len(whole) else whole.take(rows))
+    reading.skip(filter(reading.is_open, spare), "its name gives no split, and train is complete")
+    return {split: join(own, f"The {split} split") for split, own in parts.items()}
+
+
+def _roles(files: list[File], arrays: _Arrays) -> tuple[list[File], list[File]]:
+    """Those that could be features, and those that could be labels."""
+    matrices = [f for f in files if f in arrays and arrays[f].shape[1:] not in ((), (1,))]
+    # JSON beside any other file of labels is more likely a map of their names.
+    rest = [f for f in files if f not in matrices]
+    columns = [f for f in rest if ".json" not in f.name] or rest
+    return matrices, [f for f in columns if names_labels(f.name)] or columns
+
+
+def _pairs(
+    reading: Reading, split: str, matrices: list[File], columns: list[File], arrays: _Arrays
+) -> list[tuple[File, File]]:
+    """Each file of features with its labels. There are several if both come in numbered parts."""
+    if not columns and (wide := [f for f in matrices if names_labels(f.name)]):
+        raise InputError(
+            f"{wide[0]} has shape {arrays[wide[0]].shape}, but labels are one value per image. "
+            "If they are one-hot, save their argmax."
+        )
+    if not matrices or not columns:
+        lacking = "features of shape (images, width)" if columns else "labels"
+        raise InputError(
+            f"{(columns or matrices)[0]} has no {lacking} to go with it. Each split needs a "
+            ".npy file of features, and labels as a .npy file or as the lines of labels.txt."
+        )
+    sides = [sorted(own, key=lambda file: in_order(file.name)) for own in (matrices, columns)]
+    numbers = [[re.findall(r"\d+", file.name)[-1:] for file in own] for own in sides]
+    if len(matrices) > 1 and numbers[0] == numbers[1] and are_shards([f.name for f in matrices]):
+        return list(zip(*sides, strict=True))
+    source = reading.only(matrices, f"the {split} features")
+    return [(source, reading.only(columns, f"the {split} labels"))]
 
 
 def read_array(file: File) -> NDArray[Any]:
@@ -73,51 +93,3 @@ def read_array(file: File) -> NDArray[Any]:
                 ".astype(str) or .astype(float)."
             ) from None
         raise InputError(f"{file} is cut short or is not a .npy file: {error}.") from None
-
-
-def _filled_rows(file: File) -> dict[int, list[str]]:
-    """By their line."""
-    text = file.text()
-    start = [line for line in text.splitlines() if line.strip(" \t,;")][:_TITLE]
-    separator = max(",\t;", key="".join(start).count)
-    reader = csv.reader(io.StringIO(text, newline=""), delimiter=separator)
-    try:
-        rows = [(reader.line_num, [cell.strip() for cell in row]) for row in reader]
-    except csv.Error as error:
-        raise InputError(f"{file}, line {reader.line_num}: {error}.") from None
-    return {line: row for line, row in rows if any(row)}
-
-
-def _find_header(rows: dict[int, list[str]]) -> tuple[int, list[int]]:
-    """Its line and its columns of labels; zero and none without one. A title may be above it."""
-    everything = list(rows.values())
-    for index, (line, row) in enumerate(list(rows.items())[:_TITLE]):
-        named = [i for i, cell in enumerate(row) if _names_labels(cell)]
-        # A label such as "y" or "class_3" is no header if it comes again or holds a number.
-        lone = all(everything.count(each) == 1 for each in everything[: index + 1])
-        if named and lone and not re.search(r"\d", row[named[0]]):
-            return line, named
-    return 0, []
-
-
-def _column(file: File) -> NDArray[np.str_]:
-    """One label per row. A header must name the labels, since a guess could shift them all."""
-    rows = _filled_rows(file)
-    header, named = _find_header(rows)
-    rows = {line: row for line, row in rows.items() if line > header}
-    place, top = named[0] if named else 0, min(rows, default=0)
-    for line, row in rows.items():
-        if len(named) != 1 and sum(map(bool, row)) > 1:
-            raise InputError(
-                f"{file}, line {line}: there are several columns. Keep one, or give the right "
-                "one alone the header 'label'."
-            )
-        if not "".join(row[place : place + 1]):
-            raise InputError(f"{file}, line {line}: the label is missing.")
-    labels = [row[place] for row in rows.values()]
-    lone = len(set(labels)) < len(labels) and labels.count(labels[0]) == 1
-    if not named and lone and max(rows) - top >= len(rows):
-        raise InputError(
-            f"{file} has blank lines, and line {top} may be a header. If so, name it 'label'."
-        )
-    return np.array(labels, np.str_)

@@ -1,45 +1,48 @@
 """Labelled feature vectors, to and from TFDS."""
 
-from pathlib import Path
-
 import numpy as np
+from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File
-from cvljax.data._tfds.prepared import LABEL, Content, Feature, Prepared, library
+from cvljax.data._reading import Reading
+from cvljax.data._tfds.prepared import LABEL, Content, Feature, Prepared, library, open_prepared
 from cvljax.data.features._labelled import Labelled, pair
-from cvljax.data.features._npy import find_npy, read_npy
-from cvljax.data.features._vgg_features import find_vgg_features, read_vgg_features
+from cvljax.data.features._npy import read_npy
+from cvljax.data.features._vgg_features import read_vgg_features
+
+FEATURES = "ours_images_single_sm0.h5 with its .objects file, or .npy features with labels"
 
 
-def read_feature_files(files: list[File], root: Path) -> dict[str, Labelled]:
-    """Empty if there are none."""
-    if found := find_vgg_features(files):
-        return read_vgg_features(found, root)
-    return read_npy(find_npy(files), root)
+def read_features(reading: Reading) -> dict[str, Labelled]:
+    """By split; empty if there are none."""
+    if (prepared := open_prepared(reading)) is None:
+        return _from_files(reading)
+    if (vectors := prepared.find(("features", "embedding", "*"), ("float",), 1)) is None:
+        return {}
+    # The only other files are those of --natural.
+    return _read(prepared, vectors, reading.notes) | _from_files(reading)
 
 
-def convert(files: list[File], root: Path) -> Content:
-    if not (sets := read_feature_files(files, root)):
-        raise InputError(
-            f"{root} has no .npy features with labels, and no signalling game's files."
-        )
+def _from_files(reading: Reading) -> dict[str, Labelled]:
+    return read_vgg_features(reading) or read_npy(reading)
+
+
+def _example(features: NDArray[np.float32], label: object) -> dict[str, object]:
+    return {"features": features, "label": str(label)}
+
+
+def _convert(reading: Reading) -> Content:
+    if not (sets := _from_files(reading)):
+        raise reading.nothing(FEATURES)
     if len(widths := {each.features.shape[1] for each in sets.values()}) > 1:
-        raise InputError(f"The splits of {root} have different widths: {sorted(widths)}.")
+        raise InputError(f"The splits of {reading.root} have different widths: {sorted(widths)}.")
     kinds = library().features
     vector = kinds.Tensor(shape=tuple(widths), dtype=np.float32, encoding="bytes")
-    splits = {
-        split: ({"features": row, "label": str(label)} for row, label in zip(*each, strict=True))
-        for split, each in sets.items()
-    }
+    splits = {split: map(_example, each.features, each.labels) for split, each in sets.items()}
     return Content({"features": vector, "label": kinds.Text()}, splits)
 
 
-def find_vectors(prepared: Prepared) -> Feature | None:
-    return prepared.find(("features", "embedding", "*"), ("float",), 1)
-
-
-def read(prepared: Prepared, vectors: Feature, notes: list[str]) -> dict[str, Labelled]:
+def _read(prepared: Prepared, vectors: Feature, notes: list[str]) -> dict[str, Labelled]:
     label, sets = prepared.need(LABEL, ("class", "integer", "text")), {}
     for split, shards in prepared.splits().items():
         rows = [(r.get(vectors), r.get(label)) for r in prepared.labelled(shards, label, notes)]
@@ -49,3 +52,6 @@ def read(prepared: Prepared, vectors: Feature, notes: list[str]) -> dict[str, La
             features, labels = map(np.array, zip(*rows, strict=True))
             sets[split] = pair(features, shards.place, labels, shards.place)
     return sets
+
+
+CONVERTERS = {"features": _convert}

@@ -6,31 +6,30 @@ Each split's folder holds an HDF5 file with one matrix, and a pickled NumPy arra
 import io
 import pickletools
 import re
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, only
+from cvljax.data._files import File
 from cvljax.data._limits import BINARY_BYTES, most_unpacked, require_within
-from cvljax.data.features._labelled import Labelled, by_split, pair
+from cvljax.data._reading import Reading
+from cvljax.data.features._labelled import Labelled, pair
 
 _NAMES = ("ours_images_single_sm0.h5", "ours_images_single_sm0.objects")
 
 
-def find_vgg_features(files: Sequence[File]) -> list[File]:
-    return [file for file in files if file.name in _NAMES]
-
-
-def read_vgg_features(files: Sequence[File], root: Path) -> dict[str, Labelled]:
-    sets = {}
-    for split, own in by_split(files, root).items():
+def read_vgg_features(reading: Reading) -> dict[str, Labelled]:
+    """Empty if there are none."""
+    sets, groups = {}, reading.by_split(file for file in reading.files if file.name in _NAMES)
+    if "train" in groups:
+        reading.skip(groups.pop(None, ()), "its folders name no split, and others name train")
+    for named, own in groups.items():
         if missing := set(_NAMES) - {file.name for file in own}:
             raise InputError(f"{own[0]} has no {missing.pop()} beside it.")
-        source, names = (only([f for f in own if f.name == name], name) for name in _NAMES)
+        split = named or "train"
+        source, names = (reading.only([f for f in own if f.name == n], n, split) for n in _NAMES)
         sets[split] = pair(_matrix(source), source, _concepts(names), names)
     return sets
 

@@ -1,27 +1,42 @@
 """Pictures, with or without a class."""
 
+from cvljax.data.images._classed import Classed, Stored, describe_classes, store_pixels
 from cvljax.data.images._decoding import Pixels, Source, decode, is_image, without_suffix
+from cvljax.data.images._digits import generate_digits
 from cvljax.data.images._grids import Encoder, read_images, to_patches
 from cvljax.data.images._identity import FileIndex, ImageIndex, Matched, image_key
+from cvljax.data.images._idx import Images
 from cvljax.data.images._prepared import encode_image, image_feature
 from cvljax.data.images._regions import Record, Regions, cached_regions
+from cvljax.data.images._sets import CLASSED, CONVERTERS, read_classed, read_grey, read_natural
 
 __all__ = [
+    "CLASSED",
+    "CONVERTERS",
+    "Classed",
     "Encoder",
     "FileIndex",
     "ImageIndex",
+    "Images",
     "Matched",
     "Pixels",
     "Record",
     "Regions",
     "Source",
+    "Stored",
     "cached_regions",
     "decode",
+    "describe_classes",
     "encode_image",
+    "generate_digits",
     "image_feature",
     "image_key",
     "is_image",
+    "read_classed",
+    "read_grey",
     "read_images",
+    "read_natural",
+    "store_pixels",
     "to_patches",
     "without_suffix",
 ]

@@ -1,12 +1,17 @@
 """CIFAR-10 and CIFAR-100 in their binary format."""
 
+import bisect
+import itertools
 import re
 from collections.abc import Sequence
 
 import numpy as np
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, only
+from cvljax.data._files import File
+from cvljax.data._reading import NATURAL, Reading
+from cvljax.data.images._classed import SPLITS, Classed
+from cvljax.data.images._decoding import Pixels
 from cvljax.data.images._idx import Images
 
 _PIXELS = 3 * 32 * 32
@@ -17,35 +22,47 @@ _KINDS = (
     (r"data_batch_\d+\.bin", "train", 1, 10),
     (r"test_batch\.bin", "test", 1, 10),
 )
+_NAMES = {10: "batches.meta.txt", 100: "fine_label_names.txt"}
 
 
-def find_cifar(files: Sequence[File]) -> list[File]:
-    return [f for f in files if any(re.fullmatch(kind[0], f.name) for kind in _KINDS)]
-
-
-def read_cifar(files: Sequence[File]) -> dict[str, list[Images]]:
-    """Each file's images by split, with pixels of shape `(images, 32, 32, 3)`."""
-    parts: dict[str, list[Images]] = {}
+def read_cifar(reading: Reading, files: Sequence[File], *, named: bool) -> Classed | None:
+    """`None` without its files. The classes are numbers, unless `named` and their list is there."""
+    parts: list[tuple[str, Images]] = []
     first_of: dict[int, File] = {}
+    stamps = []
     for pattern, split, label_bytes, classes in _KINDS:
         for name in sorted({f.name for f in files if re.fullmatch(pattern, f.name)}):
-            file = only([f for f in files if f.name == name], name)
+            file = reading.only([f for f in files if f.name == name], name)
+            reading.use([file], own := NATURAL if file in reading.natural else split)
             first_of.setdefault(classes, file)
-            parts.setdefault(split, []).append(_read(file, label_bytes, classes))
+            parts.append((own, _read(file, label_bytes, classes)))
+            stamps.append(file.stamp)
+    if not parts:
+        return None
     if len(first_of) > 1:
         raise InputError(
             f"{first_of[10]} is CIFAR-10 and {first_of[100]} is CIFAR-100. Give a folder with one."
         )
-    return parts
+    sizes = [len(part.labels) for _, part in parts]
+    starts = [0, *itertools.accumulate(sizes)]
+
+    def source(row: int) -> Pixels:
+        index = bisect.bisect_right(starts, row) - 1
+        return Pixels(parts[index][1].pixels[row - starts[index]])
+
+    splits = np.repeat(np.array([SPLITS.index(split) for split, _ in parts], np.int8), sizes)
+    labels = np.concatenate([part.labels for _, part in parts])
+    names = _class_names(reading, *first_of) if named else []
+    unread = (file for file in files if file.name in (*_NAMES.values(), "coarse_label_names.txt"))
+    reading.skip(filter(reading.is_open, unread), "this task needs no such names")
+    return Classed(splits, labels, names or list(map(str, range(labels.max() + 1))), source, stamps)
 
 
-def read_class_names(files: Sequence[File]) -> list[str]:
-    """The names of the classes of the CIFAR files among these; none without their list."""
-    fine = any(file.name in ("train.bin", "test.bin") for file in files)
-    name, classes = ("fine_label_names.txt", 100) if fine else ("batches.meta.txt", 10)
-    if not (lists := [file for file in files if file.name == name]):
+def _class_names(reading: Reading, classes: int) -> list[str]:
+    """Empty without their list."""
+    if not (lists := [file for file in reading.files if file.name == _NAMES[classes]]):
         return []
-    file = only(lists, name)
+    file = reading.only(lists, _NAMES[classes])
     names = [line.strip().lower() for _, line in file.placed_lines()]
     if not len(names) == len(set(names)) == classes:
         raise InputError(f"{file} must name {classes} different classes, one per line.")

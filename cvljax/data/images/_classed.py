@@ -5,16 +5,22 @@ import functools
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.terminal import progress_bar
 from cvljax.data._cache import cached
+from cvljax.data._hold_out import hold_out_by_label
+from cvljax.data._reading import NATURAL
 from cvljax.data.images._decoding import Source, decode, identity
 
-SPLITS = ("test", "train", "val")
+SPLITS = ("test", "train", "val", NATURAL)
+"""Their order is that of the stored images, and so part of a run's fingerprint."""
+_LISTED = 20
+
+Rows = NDArray[np.intp]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,6 +39,16 @@ class Classed:
         ranks = np.unique(self.classes, return_inverse=True)[1]
         return np.lexsort((ranks[self.labels], self.splits))
 
+    def columns(self) -> tuple[NDArray[np.str_], NDArray[np.str_]]:
+        """Each image's split and class by name, in `order`."""
+        splits, labels = self.splits[self.order], self.labels[self.order]
+        return np.array(SPLITS)[splits], np.array(self.classes)[labels]
+
+
+def describe_classes(classes: Sequence[str], unit: str = "classes") -> str:
+    listed = ", ".join(classes[:_LISTED]) + " and more" * (len(classes) > _LISTED)
+    return f"There are {len(classes):,} {unit}: {listed}."
+
 
 class Stored(NamedTuple):
     """The images in their `order`, mapped from the cache."""
@@ -41,6 +57,16 @@ class Stored(NamedTuple):
     digests: NDArray[np.uint64]
     """Equal for copies of one image."""
     fingerprint: str
+
+    def copies(self, rows: Rows, digests: NDArray[np.uint64]) -> NDArray[np.bool_]:
+        return np.isin(self.digests[rows], digests)
+
+    def hold_out(self, rows: Rows, labels: NDArray[Any], share: float) -> tuple[Rows, Rows]:
+        """The rest of `rows`, and a share of each class. Copies of one image stay together."""
+        last = np.unique(self.digests[rows[::-1]], return_index=True)[1]
+        distinct = np.sort(rows[::-1][last])
+        held = self.copies(rows, self.digests[distinct[hold_out_by_label(labels[distinct], share)]])
+        return rows[~held], rows[held]
 
 
 def store_pixels(images: Classed, size: int) -> Stored:

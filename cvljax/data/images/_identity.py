@@ -20,7 +20,7 @@ _Steps = tuple[str, ...]
 
 # Stored runs hold images out by their keys, so this list must stay as it is.
 _KEY_SUFFIX = re.compile(r"\.(jpe?g|png|bmp|webp|gif|tiff?)$")
-_ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
+ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
 
 
 def image_key(name: str | int) -> str:
@@ -222,7 +222,7 @@ def _path_of(file: File, root: Path) -> str:
     """An archive is the folder that unpacking it would make. A compressor's suffix is dropped."""
     top = root if root.is_dir() else root.parent
     path = (file.path.relative_to(top) if file.path.is_relative_to(top) else file.path).as_posix()
-    path = path if file.member is None else f"{_ARCHIVE.sub('', path)}/{file.member}"
+    path = path if file.member is None else f"{ARCHIVE.sub('', path)}/{file.member}"
     return re.sub(r"(?i)\.(gz|bz2|xz)$", "", path)
 
 
@@ -232,7 +232,7 @@ def _distinct_files(files: list[File]) -> list[File]:
     def is_unpacked(file: File) -> bool:
         if (member := file.member) is None:
             return False
-        folders = file.path.parent.name, _ARCHIVE.sub("", file.path.name)
+        folders = file.path.parent.name, ARCHIVE.sub("", file.path.name)
         ends = (f"/{member}",) if "/" in member else tuple(f"/{x}/{member}" for x in folders)
         return any(f.member is None and f.path.absolute().as_posix().endswith(ends) for f in files)
 

@@ -2,14 +2,14 @@
 
 import math
 import re
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, only
+from cvljax.data._files import File
+from cvljax.data._reading import Reading
 
 
 class Images(NamedTuple):
@@ -40,24 +40,26 @@ def read_idx(file: File, dimensions: int) -> NDArray[np.uint8]:
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
-def read_mnist(files: list[File], root: Path, classes: int = 10) -> dict[str, Images]:
-    """The official `train` and `test` sets of MNIST, or of a set in its format."""
-
-    def find(name: str) -> File:
-        matches = [file for file in files if re.sub(r"[._]", "-", file.name) == name]
-        if not matches:
-            raise InputError(
-                f"{root} has no {name}, plain or compressed. MNIST is the four files "
-                "{train,t10k}-images-idx3-ubyte and {train,t10k}-labels-idx1-ubyte."
-            )
-        return only(matches, name)
-
-    sets: dict[str, Images] = {}
-    for split, prefix in {"train": "train", "test": "t10k"}.items():
-        pictures, names = (
-            find(f"{prefix}-images-idx3-ubyte"),
-            find(f"{prefix}-labels-idx1-ubyte"),
+def _find(reading: Reading, split: str, ending: str) -> File:
+    """The file with the official name, or else any that ends so and whose path gives the split."""
+    official = f"{'train' if split == 'train' else 't10k'}-{ending}"
+    names = {file: re.sub(r"[._]", "-", file.name) for file in reading.files}
+    groups = reading.by_split(file for file, name in names.items() if name.endswith(ending))
+    matches = [file for file, name in names.items() if name == official] or groups.get(split)
+    if not (matches := matches or (groups.get("val") if split == "test" else None)):
+        raise InputError(
+            f"{reading.root} has no {official}, plain or compressed. MNIST is the four files "
+            "{train,t10k}-images-idx3-ubyte and {train,t10k}-labels-idx1-ubyte."
         )
+    return reading.only(matches, official, split)
+
+
+def read_mnist(reading: Reading, classes: int) -> dict[str, Images]:
+    """The `train` and `test` sets of MNIST, or of a set in its format."""
+    sets: dict[str, Images] = {}
+    for split in ("train", "test"):
+        pictures = _find(reading, split, "images-idx3-ubyte")
+        names = _find(reading, split, "labels-idx1-ubyte")
         pixels, labels = read_idx(pictures, 3), read_idx(names, 1)
         if len(pixels) != len(labels):
             raise InputError(

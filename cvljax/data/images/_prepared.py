@@ -3,7 +3,6 @@
 import array
 import io
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,11 +11,9 @@ from PIL import Image
 from cvljax._io.errors import InputError
 from cvljax.data._files import File
 from cvljax.data._tfds.prepared import LABEL, Content, Feature, Prepared, StoredImage, library
-from cvljax.data.images._cifar import find_cifar
-from cvljax.data.images._class_folders import find_classed
 from cvljax.data.images._classed import SPLITS, Classed
 from cvljax.data.images._decoding import Source, is_jpeg, open_image
-from cvljax.data.images._idx import Images, read_mnist
+from cvljax.data.images._idx import Images
 
 
 def image_feature() -> Any:
@@ -35,11 +32,7 @@ def encode_image(source: Source) -> bytes:
     return content if is_jpeg(source, content) else _png(image)
 
 
-def convert_classed(files: list[File], root: Path) -> Content:
-    if (images := find_classed(files, root, named=True)) is None:
-        raise InputError(
-            f"{root} has neither CIFAR's .bin files nor images in one folder per class."
-        )
+def classed_content(images: Classed) -> Content:
     kinds = library().features
 
     def examples(split: int) -> Iterator[dict[str, Any]]:
@@ -51,7 +44,7 @@ def convert_classed(files: list[File], root: Path) -> Content:
             yield example
 
     features = {"image": image_feature(), "label": kinds.ClassLabel(names=images.classes)}
-    features |= {} if find_cifar(files) else {"name": kinds.Text()}
+    features |= {"name": kinds.Text()} if isinstance(images.source(0), File) else {}
     return Content(features, {SPLITS[i]: examples(i) for i in np.unique(images.splits)})
 
 
@@ -62,7 +55,7 @@ def _image_and_label(prepared: Prepared) -> tuple[Feature, Feature]:
 
 
 def read_classed(prepared: Prepared, notes: list[str], *, named: bool) -> Classed | None:
-    """As `find_classed`. Images without a class are left out."""
+    """Images without a class are left out."""
     image, label = _image_and_label(prepared)
     is_numbered = label.kind == "class" and not (named or prepared.find(("name",), ("text",)))
     read = label._replace(kind="integer") if is_numbered else label
@@ -80,8 +73,8 @@ def read_classed(prepared: Prepared, notes: list[str], *, named: bool) -> Classe
     return Classed(splits.astype(np.int8), labels, [*classes], source, stamps) if classes else None
 
 
-def convert_idx(files: list[File], root: Path) -> Content:
-    sets, kinds = read_mnist(files, root, 256), library().features
+def grey_content(sets: dict[str, Images]) -> Content:
+    kinds = library().features
 
     def examples(images: Images) -> Iterator[dict[str, Any]]:
         for pixels, label in zip(*images, strict=True):

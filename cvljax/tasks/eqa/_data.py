@@ -12,18 +12,15 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax._io.importing import import_named
-from cvljax.data._hold_out import choose_share, complete_splits, shared_by
-from cvljax.data._padded import choose_widths
-from cvljax.data._sources import read_episodes
-from cvljax.data.episodes._episodes import Episode, fit_views
+from cvljax.data import GENERATED, Reading, choose_widths, open_data
+from cvljax.data.episodes import Episode, Recorded, complete_episodes, fit_views, read_episodes
 from cvljax.data.vqa._vocabulary import encode_words, list_words, tokenize
 from cvljax.embodied import Environment, Houses
+from cvljax.tasks._data_settings import selection
 from cvljax.train import Data
 
 if TYPE_CHECKING:
     from cvljax.tasks.eqa._task import EQA
-
-_SEEN = "episodes are in houses that training has too"
 
 Views = Callable[[list[tuple[str, int]]], NDArray[np.uint8]]
 """From episodes' names and steps to the recorded views."""
@@ -34,6 +31,8 @@ class Source:
     episodes: list[Episode]
     views: Views
     environment: Environment | None
+    fingerprint: str = ""
+    """Of recorded views."""
 
 
 class Episodes:
@@ -69,7 +68,8 @@ class Episodes:
 
 
 def load(task: "EQA", path: Path | None, info: dict[str, Any] | None) -> Data:
-    sources, views, notes = find_sources(task, path, info)
+    sources, reading = find_sources(task, path, info)
+    views, notes = next(iter(sources.values())).fingerprint, reading.notes
     if info is None:
         questions = [episode.question for episode in sources["train"].episodes]
         info = {"words": list_words(questions, 1), "views": views}
@@ -79,10 +79,12 @@ def load(task: "EQA", path: Path | None, info: dict[str, Any] | None) -> Data:
         buckets = task.buckets if name == "train" else 1
         splits[name] = Episodes(source, info["words"], buckets, ends=name == "train")
         digest.update(repr([(e.name, e.question, e.actions) for e in source.episodes]).encode())
-        houses = {episode.house for episode in source.episodes}
-        notes.append(f"{name} has {len(source.episodes):,} episodes in {len(houses):,} houses.")
+        digest.update(source.fingerprint.encode() * (source.fingerprint != views))
         notes += _try_environment(task, name, source) if name != "train" else ()
-    return Data(splits, info, digest.hexdigest(), notes)
+    houses = (f"{len({e.house for e in s.episodes}):,} for {name}" for name, s in sources.items())
+    notes.append(f"Houses: {', '.join(houses)}.")
+    sizes = {name: len(source.episodes) for name, source in sources.items()}
+    return Data(splits, info, digest.hexdigest(), reading.finish(sizes, "episodes"))
 
 
 def generate(task: "EQA", name: str) -> Source:
@@ -97,36 +99,38 @@ def generate(task: "EQA", name: str) -> Source:
 
 def find_sources(
     task: "EQA", path: Path | None, info: dict[str, Any] | None
-) -> tuple[dict[str, Source], str, list[str]]:
-    """The splits, a fingerprint of their views, and notes."""
+) -> tuple[dict[str, Source], Reading]:
     if path is None:
-        return {name: generate(task, name) for name in ("train", "val", "test")}, "", []
-    tables, store = read_episodes(path, task.view_size)
-    given, notes = {name: own for name, own in tables.items() if name}, []
-    if info is not None and not given and info["views"] != store.fingerprint:
-        given["test"], trained = tables[None], set(info["houses"])
+        sources = {name: generate(task, name) for name in ("train", "val", "test")}
+        return sources, Reading(GENERATED, selection=selection(task))
+    with open_data(path, selection(task)) as reading:
+        main, natural = read_episodes(reading, task.view_size)
+    given = main.splits
+    if info is not None and not reading.named and info["views"] != main.views.fingerprint:
+        given["test"], trained = given.pop("train"), set(info["houses"])
         if seen := sum(episode.house in trained for episode in given["test"]):
-            notes.append(f"{seen:,} test {_SEEN}.")
-    elif None in tables:
-        given["train"] = given.get("train", []) + tables[None]
+            reading.notes.append(f"{seen:,} test episodes are in houses that the run trained on.")
     if info is None and "train" not in given:
         raise InputError(f"{path} has no table of training episodes.")
-    notes += complete_splits(
-        given,
-        lambda train: _hold_out(train, task.held_out),
-        shared_by(lambda each: each.house),
-        _SEEN,
-    )
-
-    def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
-        rows = [store.offsets[store.index[name]] + step for name, step in wanted]
-        return store.features[rows].reshape(-1, task.view_size, task.view_size, 3)
-
+    given |= natural.splits if natural else {}
+    complete_episodes(reading, given, task.held_out)
     environment = _import_simulator(task.simulator) if task.simulator else None
     if environment is None:
-        notes.append("Without --simulator, only the imitation of recorded actions is scored.")
-    sources = {name: Source(own, views, environment) for name, own in given.items()}
-    return sources, store.fingerprint, notes
+        reading.notes.append(
+            "Without --simulator, only the imitation of recorded actions is scored."
+        )
+
+    def source(episodes: list[Episode], recorded: Recorded) -> Source:
+        store = recorded.views
+
+        def views(wanted: list[tuple[str, int]]) -> NDArray[np.uint8]:
+            rows = [store.offsets[store.index[name]] + step for name, step in wanted]
+            return store.features[rows].reshape(-1, task.view_size, task.view_size, 3)
+
+        return Source(episodes, views, environment, store.fingerprint)
+
+    stores = dict.fromkeys(given, main) | ({"natural": natural} if natural else {})
+    return {name: source(own, stores[name]) for name, own in given.items()}, reading
 
 
 def _try_environment(task: "EQA", name: str, source: Source) -> list[str]:
@@ -153,12 +157,6 @@ def render(task: "EQA", environment: Environment, states: Sequence[Any]) -> NDAr
 
 # `compare` loads the data once per method.
 _houses = functools.lru_cache(maxsize=3)(Houses)
-
-
-def _hold_out(train: list[Episode], share: float) -> tuple[list[Episode], list[Episode]]:
-    if not (held := choose_share({episode.house for episode in train}, share)):
-        raise InputError("There are too few training houses to hold any out for val and test.")
-    return [e for e in train if e.house not in held], [e for e in train if e.house in held]
 
 
 def _import_simulator(name: str) -> Environment:

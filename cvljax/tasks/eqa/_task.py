@@ -16,8 +16,9 @@ from jax import Array
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
-from cvljax.data.episodes._episodes import ACTIONS
+from cvljax.data.episodes import ACTIONS
 from cvljax.report import Section
+from cvljax.tasks._data_settings import NaturalSettings, TableSettings
 from cvljax.tasks._interventions import (
     DISCOUNT,
     ERM,
@@ -40,7 +41,7 @@ METHODS = {"erm": ERM, **MIXING, "discount": DISCOUNT}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class EQA(OptimizerSettings, InterventionSettings):
+class EQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSettings):
     """Walk to what a question asks about, in a house that was never seen."""
 
     name: ClassVar[str] = "eqa"

@@ -16,7 +16,7 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data.episodes._episodes import ACTIONS, STOP, Episode
+from cvljax.data.episodes import ACTIONS, STOP, Episode
 from cvljax.data.vqa._vocabulary import encode_words, tokenize
 from cvljax.embodied import Environment
 from cvljax.embodied._environment import Agents, Walk, walk

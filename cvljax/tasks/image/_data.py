@@ -10,18 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import find_files
-from cvljax.data._hold_out import complete_splits, hold_out_by_label
-from cvljax.data._sources import read_classed
-from cvljax.data.images._classed import SPLITS, store_pixels
+from cvljax.data import Reading, open_data
+from cvljax.data.images import (
+    CLASSED,
+    Classed,
+    Stored,
+    describe_classes,
+    read_classed,
+    read_natural,
+    store_pixels,
+)
+from cvljax.tasks._data_settings import selection
 from cvljax.train import Data
 
 if TYPE_CHECKING:
     from cvljax.tasks.image._task import ImageClassification
 
 Rows = NDArray[np.int64]
-
-_WANTED = "CIFAR's .bin files, or images in one folder per class"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,45 +47,61 @@ def load_images(
     task: "ImageClassification", path: Path | None, info: dict[str, Any] | None
 ) -> Data:
     if path is None:
-        raise InputError(f"image needs --data, a folder with {_WANTED}.")
-    notes: list[str] = []
-    with find_files(path) as files:
-        if (images := read_classed(files, path, notes, named=True)) is None:
-            raise InputError(f"{path} has no usable file. Expected {_WANTED}.")
-        pixels, digests, fingerprint = store_pixels(images, task.image_size)
-    names, ranks = np.unique(images.classes, return_inverse=True)
-    given, labels = images.splits[images.order], ranks[images.labels[images.order]]
-    rows = {SPLITS[i]: np.flatnonzero(given == i) for i in np.unique(given)}
+        raise InputError(f"image needs --data, a folder with {CLASSED}.")
+    with open_data(path, selection(task)) as reading:
+        if (images := read_classed(reading, named=True)) is None:
+            raise reading.nothing(CLASSED)
+        natural = read_natural(reading, named=True)
+        reading.check()
+        store = store_pixels(images, task.image_size)
+        further = natural and store_pixels(natural, task.image_size)
+    given, names = images.columns()
+    rows = {str(split): np.flatnonzero(given == split) for split in np.unique(given)}
     if info is None and "train" not in rows:
         raise InputError(f"{path} has no training images, only {' and '.join(rows)} ones.")
-    if info is not None and list(rows) == ["train"] and info["data"] != fingerprint:
-        trained = np.isin(digests, np.frombuffer(base64.b64decode(info["trained_on"]), "<u8"))
-        rows = {"test": np.flatnonzero(~trained)}
-        if trained.any():
-            notes.append(f"{trained.sum():,} images are left out: the run was trained on them.")
+    if info is not None and list(rows) == ["train"] and info["data"] != store.fingerprint:
+        rows = {"test": _unseen(reading, store, rows["train"], info)}
+    classes = np.unique(names[rows["train"]]).tolist() if info is None else info["labels"]
+    if len(classes) < 2:
+        unused = "".join(f"\n{note}" for note in (*reading.notes, *reading.unused()))
+        raise InputError(f"{path} has one class, {classes[0]}. Expected {CLASSED}.{unused}")
+    labels = _numbered(names, classes, path)
 
     def hold_out(train: Rows) -> tuple[Rows, Rows]:
-        # Copies of one image stay together.
-        distinct = np.sort(train[::-1][np.unique(digests[train[::-1]], return_index=True)[1]])
-        chosen = distinct[hold_out_by_label(labels[distinct], task.held_out)]
-        if not len(chosen):
+        rest, held = store.hold_out(train, labels, task.held_out)
+        if not len(held):
             raise InputError(f"{path} has too few different images per class to hold any out.")
-        held = np.isin(digests[train], digests[chosen])
-        return train[~held], train[held]
+        return rest, held
 
-    classes = names[np.unique(labels[rows["train"]])].tolist() if info is None else info["labels"]
-    if len(classes) < 2:
-        raise InputError(f"{path} has one class, {classes[0]}. Expected {_WANTED}.")
-    if unknown := sorted(set(names[np.unique(labels)].tolist()) - set(classes)):
-        raise InputError(f"{path} has the class {unknown[0]!r}, which the training split lacks.")
-    notes += complete_splits(rows, hold_out, lambda x, y: np.isin(digests[x], digests[y]).sum())
+    reading.complete(rows, hold_out, lambda x, y: int(store.copies(x, store.digests[y]).sum()))
     if info is None:
-        trained_on = base64.b64encode(digests[rows["train"]].data).decode()
-        info = {"labels": classes, "data": fingerprint, "trained_on": trained_on}
-    ids = np.searchsorted(classes, names).astype(np.int32)[labels]
-    splits = {name: _Images(pixels, own, ids) for name, own in rows.items()}
-    sizes = ", ".join(f"{len(split):,} for {name}" for name, split in splits.items())
-    listed = ", ".join(classes[:10]) + " and more" * (len(classes) > 10)
-    notes.append(f"There are {len(classes):,} classes: {listed}. Images: {sizes}.")
-    placed = hashlib.sha256(given.tobytes() + ids.astype("<i4").tobytes()).hexdigest()
-    return Data(splits, info, fingerprint + placed, notes)
+        trained_on = base64.b64encode(store.digests[rows["train"]].data).decode()
+        info = {"labels": classes, "data": store.fingerprint, "trained_on": trained_on}
+    splits = {name: _Images(store.pixels, own, labels) for name, own in rows.items()}
+    fingerprint = _fingerprint(images, store, labels)
+    if natural and further:
+        labels = _numbered(natural.columns()[1], classes, task.natural)
+        kept = _unseen(reading, further, np.arange(len(labels)), info)
+        splits["natural"] = _Images(further.pixels, kept, labels)
+        fingerprint += _fingerprint(natural, further, labels)
+    reading.notes.append(describe_classes(classes))
+    sizes = {name: len(split) for name, split in splits.items()}
+    return Data(splits, info, fingerprint, reading.finish(sizes, "images"))
+
+
+def _unseen(reading: Reading, store: Stored, rows: Rows, info: dict[str, Any]) -> Rows:
+    trained = store.copies(rows, np.frombuffer(base64.b64decode(info["trained_on"]), "<u8"))
+    if trained.any():
+        reading.notes.append(f"{trained.sum():,} images are left out: the run was trained on them.")
+    return rows[~trained]
+
+
+def _numbered(names: NDArray[np.str_], classes: list[str], place: object) -> NDArray[np.int32]:
+    if unknown := sorted(set(np.unique(names).tolist()) - set(classes)):
+        raise InputError(f"{place} has the class {unknown[0]!r}, which the training split lacks.")
+    return np.searchsorted(classes, names).astype(np.int32)
+
+
+def _fingerprint(images: Classed, store: Stored, labels: NDArray[np.int32]) -> str:
+    placed = images.splits[images.order].tobytes() + labels.astype("<i4").tobytes()
+    return store.fingerprint + hashlib.sha256(placed).hexdigest()

@@ -13,7 +13,8 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, find_files
+from cvljax._io.terminal import say
+from cvljax.data import File, find_files
 from cvljax.data.images import decode, is_image
 from cvljax.report import Section
 from cvljax.report._changes import draw_pixel_change
@@ -60,6 +61,8 @@ def _opened(query: Images, size: int) -> Iterator[_Files]:
             found = stack.enter_context(find_files(path))
             if not (own := [file for file in found if is_image(file) or file == File(path)]):
                 raise InputError(f"{path} holds no image.")
+            if others := sorted(set(found) - set(own), key=str):
+                say(f"{len(others):,} files in {path} are not images, such as {others[0].name}.")
             files += own
         yield _Files(files, size)
 

@@ -16,6 +16,7 @@ from cvljax import counterfactual as cf
 from cvljax._io.storage import Location
 from cvljax.counterfactual._objectives import Objective
 from cvljax.report import Section
+from cvljax.tasks._data_settings import NaturalSettings
 from cvljax.tasks._interventions import (
     ERM,
     MIXING,
@@ -54,7 +55,7 @@ METHODS = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class ImageClassification(OptimizerSettings, InterventionSettings):
+class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettings):
     """Label an image, on CIFAR or on your own folders."""
 
     name: ClassVar[str] = "image"

@@ -11,9 +11,8 @@ from flax import nnx
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._sources import read_grey
-from cvljax.data.images._digits import generate_digits
-from cvljax.data.images._idx import Images
+from cvljax.data import GENERATED, Reading, open_data
+from cvljax.data.images import Images, describe_classes, generate_digits, read_grey
 from cvljax.train import Data, Split
 
 if TYPE_CHECKING:
@@ -42,23 +41,26 @@ class _Pairs:
 
 def flat_images(
     path: Path | None, info: dict[str, Any] | None, generated: int, classes: int
-) -> tuple[Images, Images]:
+) -> tuple[Images, Images, Reading]:
     """The training and test images at `path`, or generated digits."""
     if path is None:
+        reading = Reading(GENERATED)
         train, test = generate_digits(generated, 0), generate_digits(-(-generated // 6), 1)
     else:
-        train, test = read_grey(path, classes)
+        with open_data(path) as reading:
+            train, test = read_grey(reading, classes)
+    reading.sources["val"] = "the training data"
     train, test = (Images(x.reshape(len(x), -1), y) for x, y in (train, test))
     pixels = train.pixels.shape[1]
     if info is not None and info["pixels"] != pixels:
         raise InputError(f"{path} has {pixels} pixels per image, but the run had {info['pixels']}.")
-    return train, test
+    return train, test, reading
 
 
 def load_partly_labelled(
     task: "SemisupVAE", path: Path | None, info: dict[str, Any] | None
 ) -> Data:
-    train, test = flat_images(path, info, task.examples, DIGITS)
+    train, test, reading = flat_images(path, info, task.examples, DIGITS)
     # One fixed split for every seed and method: on MNIST 10,000, 5,000 and 45,000 images.
     order = np.random.default_rng(0).permutation(len(train.labels))
     held = len(order) // 6
@@ -68,7 +70,9 @@ def load_partly_labelled(
             f"{len(order)} training images, with a share of {task.labelled} labelled, are too "
             "few to make validation, labelled and unlabelled sets."
         )
-    notes = [f"{len(labelled):,} training images are labelled and {len(rest):,} are not."]
+    notes = reading.notes
+    notes.append(describe_classes([str(label) for label in np.unique(train.labels)]))
+    notes.append(f"{len(labelled):,} training images are labelled and {len(rest):,} are not.")
     if task.steps <= task.warm_steps:
         notes.append(f"The run ends within the warm start of {task.warm_steps} steps.")
     return Data(
@@ -81,27 +85,30 @@ def load_partly_labelled(
         },
         {"pixels": train.pixels.shape[1]},
         hashlib.sha256(train.pixels.tobytes() + train.labels.tobytes()).hexdigest(),
-        notes,
+        reading.finish(
+            {"train": len(order) - held, "val": held, "test": len(test.labels)}, "images"
+        ),
     )
 
 
 def load_unlabelled(task: "BitVectorVAE", path: Path | None, info: dict[str, Any] | None) -> Data:
     # The labels are not used, so any byte will do.
-    train, test = (x.pixels for x in flat_images(path, info, task.examples, classes=256))
+    (train, _), (test, _), reading = flat_images(path, info, task.examples, classes=256)
     # The last 5,000 of Fashion-MNIST's 60,000.
     kept = len(train) - len(train) // 12
     if kept == len(train):
         raise InputError(f"{len(train)} training images are too few to hold out a twelfth.")
     val, used = train[kept:][: task.evaluated], test[: task.evaluated]
     scored = len(used[: task.scored])
-    note = (
+    reading.notes.append(
         f"Figures are for the first {len(val):,} of {len(train) - kept:,} validation images "
         f"and the first {len(used):,} of {len(test):,} test images. bits_per_dim is for "
         f"the first {scored:,} test images, with {task.samples:,} importance samples each."
     )
     splits = {"train": train[:kept], "val": val, "test": used}
     images = {name: {"image": pixels} for name, pixels in splits.items()}
-    return Data(images, {"pixels": train.shape[1]}, notes=[note], assessed={"test": scored})
+    notes = reading.finish({"train": kept, "val": len(train) - kept, "test": len(test)}, "images")
+    return Data(images, {"pixels": train.shape[1]}, notes=notes, assessed={"test": scored})
 
 
 def reconstructions(model: Any, split: Split, **options: Any) -> dict[str, NDArray[np.uint8]]:

@@ -14,6 +14,7 @@ from jax import Array
 from cvljax import latent
 from cvljax._io.storage import Location
 from cvljax.structures import Categorical
+from cvljax.tasks._data_settings import NaturalSettings, TableSettings
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks.latent._latent import (
     EstimatorSettings,
@@ -32,7 +33,7 @@ from cvljax.train._task import as_path, require_positive, require_range
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class SignalGame(EstimatorSettings):
+class SignalGame(EstimatorSettings, TableSettings, NaturalSettings):
     """A sender names an image with one symbol, and a receiver must pick it out from others."""
 
     name: ClassVar[str] = "signal-game"

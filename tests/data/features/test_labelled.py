@@ -1,3 +1,4 @@
+import dataclasses
 import gzip
 import pickle
 
@@ -7,7 +8,7 @@ import pytest
 from PIL import Image
 
 from cvljax.data.features._games import draw_games, hold_out
-from cvljax.data.features._labelled import Labelled, split_named
+from cvljax.data.features._labelled import Labelled
 from cvljax.tasks import SignalGame
 from cvljax.train import InputError
 from tests.helpers import close, normal
@@ -66,6 +67,21 @@ def write_tables(folder):
         (folder / f"{split}_labels.csv").write_text(f";label;\n{rows}")
 
 
+def write_split_column(folder):
+    folder.mkdir()
+    np.save(folder / "features.npy", np.concatenate([FEATURES["test"], FEATURES["train"]]))
+    rows = [f"{label},{s}ing" for s in ("test", "train") for label in LABELS[s]]
+    rows = [f"{row},{int(number > 0)}" for number, row in enumerate(rows)]
+    (folder / "labels.csv").write_text("\n".join(["Animal class,split,good", *rows]))
+
+
+def write_parts(folder):
+    for name in (write_npy(folder) / "X_train.npy", folder / "y_train.npy"):
+        for number, part in enumerate(np.split(np.load(name), 10), 1):
+            np.save(folder / f"{name.stem}_{number}.npy", part)
+        name.unlink()
+
+
 def write_npz(folder):
     folder.mkdir()
     arrays = {f"x_{s}": x for s, x in FEATURES.items()}
@@ -78,6 +94,8 @@ def write_npz(folder):
         write_text_labels,
         write_tables,
         write_npz,
+        write_parts,
+        write_split_column,
         lambda folder: write_published(folder, python_2_pickle),
         *(
             lambda folder, p=p: write_published(folder, lambda x: pickle.dumps(x, p))
@@ -144,7 +162,7 @@ def test_bad_features_are_named(tmp_path, name, content, message):
     ("text", "message"),
     [
         ("0,a\n1,b\n2,a\n", "line 1: there are several columns"),
-        ("id,label\n0,a\n1,\n2,a\n", "line 3: the label is missing"),
+        ("id,label\n0,a\n1,\n2,a\n", "line 3: label is empty"),
         ("animal\na\n\na\n", "line 1 may be a header"),
         ("0\n1\n0\n1\n", "4 labels. If its first line is a header"),
     ],
@@ -156,16 +174,30 @@ def test_labels_are_never_guessed(tmp_path, text, message):
         TASK.load(tmp_path, None)
 
 
-def test_no_test_image_slips_into_training(tmp_path):
-    names = {"TestImages": "test", "testset": "test", "X_train_val": "train", "latest": "train"}
-    assert {name: split_named([name]) for name in names} == names
-    np.save(write_npy(tmp_path / "arrays") / "X_test.npy", FEATURES["train"][:8])
-    assert "of the test images are copies" in TASK.load(tmp_path / "arrays", None).notes[-1]
-    for name in ("train/cat/1.png", "test/2.png"):
-        (path := tmp_path / "images" / name).parent.mkdir(parents=True)
-        path.touch()
-    with pytest.raises(InputError, match=r"2\.png is in a split's folder, but in no class's"):
-        TASK.load(tmp_path / "images", None)
+def test_copies_of_training_images_are_counted(tmp_path):
+    np.save(write_npy(tmp_path) / "X_test.npy", FEATURES["train"][:8])
+    assert "test images are copies of training" in " ".join(TASK.load(tmp_path, None).notes)
+
+
+def test_files_that_name_no_split_are_not_trained_on_beside_train(tmp_path):
+    expected = TASK.load(write_npy(tmp_path), None).fingerprint
+    np.save(tmp_path / "X_final.npy", FEATURES["test"])
+    np.save(tmp_path / "y_final.npy", LABELS["test"])
+    data = TASK.load(tmp_path, None)
+    assert data.fingerprint == expected
+    assert data.notes[-1].startswith("Not used: X_final.npy and y_final.npy")
+
+
+def test_a_filter_and_a_natural_folder(tmp_path):
+    write_split_column(tmp_path / "data")
+    (tmp_path / "wild").mkdir()
+    np.save(tmp_path / "wild/X_train.npy", FEATURES["test"][4:])
+    (tmp_path / "wild/train_labels.csv").write_text("label,good\n" + ",1\n".join([*NAMES, ""]))
+    task = dataclasses.replace(TASK, where="good=1", natural=tmp_path / "wild")
+    splits = task.load(tmp_path / "data", None).splits
+    unit = FEATURES["test"] / np.linalg.norm(FEATURES["test"], axis=1, keepdims=True)
+    close(splits["test"].features, unit[1:])
+    close(splits["natural"].features, unit[4:])
 
 
 def test_cifar_and_class_folders_give_the_same_features(tmp_path, monkeypatch):

@@ -6,7 +6,8 @@ import zipfile
 import numpy as np
 import pytest
 
-from cvljax.data._sources import read_grey
+from cvljax.data import open_data
+from cvljax.data.images import read_grey
 from cvljax.train import InputError
 from tests.files import idx, write_mnist
 
@@ -14,7 +15,8 @@ IMAGES, LABELS = "train-images-idx3-ubyte", "train-labels-idx1-ubyte"
 
 
 def read_mnist(root):
-    return dict(zip(("train", "test"), read_grey(root, 10), strict=True))
+    with open_data(root) as reading:
+        return dict(zip(("train", "test"), read_grey(reading, 10), strict=True))
 
 
 @pytest.mark.parametrize(
@@ -43,6 +45,14 @@ def test_a_zip_beside_its_unpacked_copy(tmp_path):
             archive.writestr(f"{path.name}.gz", gzip.compress(path.read_bytes()))
     for root in (tmp_path, tmp_path / "mnist.zip"):
         np.testing.assert_equal(read_mnist(root)["test"].pixels, pixels)
+
+
+def test_the_names_of_emnist(tmp_path):
+    write_mnist(tmp_path)
+    expected = read_mnist(tmp_path)
+    for path in list(tmp_path.iterdir()):
+        path.rename(tmp_path / f"emnist-digits-{path.name.replace('t10k', 'test')}")
+    np.testing.assert_equal(read_mnist(tmp_path), expected)
 
 
 def test_two_data_sets_are_not_mixed_up(tmp_path):
