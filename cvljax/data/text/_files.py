@@ -33,17 +33,18 @@ def read_files(reading: Reading, kind: Format, tokenizer: Tokenizer) -> tuple[Sp
     rest = [file for file in files if reading.is_open(file) and file not in own]
     tables = find_tables(reading, kind.columns, rest) if kind.columns else []
     _skip_other_versions(reading, [*own, *tables])
-    if own and tables:
+    # A table may add definitions to WordNet's.
+    joined = kind is DEFINITIONS
+    if own and tables and not joined:
         # A file of either format may be the rival, or the stray, of one in the other.
-        wholes = own[:1] if kind is DEFINITIONS else own
-        reading.parts_by_split(filter(reading.is_open, [*tables, *wholes]))
+        reading.parts_by_split(filter(reading.is_open, [*tables, *own]))
     own, tables = (list(filter(reading.is_open, each)) for each in (own, tables))
     for split, chosen in _choose(reading, own, kind).items():
         splits[split] = [each for file in chosen for each in _read_own(file, kind, tokenizer)]
     for split, rows in read_tables(reading, tables, kind.columns).items() if tables else ():
-        if split in splits:
+        if split in splits and not joined:
             raise rivals([*own, *tables], f"the {split} split")
-        splits[split] = [kind.example(row, tokenizer) for row in rows]
+        splits.setdefault(split, []).extend(kind.example(row, tokenizer) for row in rows)
     order = [split for split in ("train", "val", "test", NATURAL) if split in splits]
     names = [file.name for file in (*own, *tables) if file not in reading.natural]
     return {split: splits[split] for split in order}, names or [reading.root.resolve().name]

@@ -33,6 +33,7 @@ _TOKENS = (
 )
 _TOKEN = regex.compile(rf"\p{{Cf}}*+(?:{'|'.join(_TOKENS)})\p{{Cf}}*|\p{{Cf}}+", regex.VERSION1)
 _INVISIBLE = regex.compile(r"\p{Cf}")
+_OTHER_WIDTH = re.compile("[\uff00-\uffef]+")
 _QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
 _BRACKETS = ("-lrb-", "-rrb-", "-lsb-", "-rsb-", "-lcb-", "-rcb-")
 _TREEBANK = {**dict(zip(_BRACKETS, "()[]{}", strict=True)), "``": '"', "''": '"', "`": "'"}
@@ -63,7 +64,10 @@ class Tokenizer:
         return [part for part in parts if any(map(str.isalnum, part))]
 
     def fold(self, word: str) -> str:
-        """The same for words that differ in case, in how accents are encoded, or invisibly."""
+        """The same for words that differ in case, width, the encoding of accents, or invisibly."""
+        if word.isascii():
+            return word.lower()
+        word = _OTHER_WIDTH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), word)
         return unicodedata.normalize("NFC", _INVISIBLE.sub("", word) or word).lower()
 
     def _spelling(self, word: str) -> str:

@@ -160,10 +160,12 @@ def test_a_raw_sentence_becomes_conllu():
 def test_wordnet_gives_each_word_its_definition_without_the_examples(tmp_path):
     synset = '38 00 s 02 Big(p) 0 large 1 001 & 33 a 0000 | of size; not "small"; "a big dog"  \n'
     files = {"data.adj": "  1 A licence | text\n" + synset, "data.adv": "1 02 r 01 so 0 000 | thus"}
+    files["more.csv"] = "word,definition\nNaN,no number"
     assert texts(read(tmp_path, DEFINITIONS, files).splits["train"]) == [
         ('of size ; not " small "', "big"),
         ('of size ; not " small "', "large"),
         ("thus", "so"),
+        ("no number", "nan"),
     ]
 
 

@@ -44,6 +44,7 @@ def test_no_character_is_lost_and_no_spelling_is_empty():
 def test_forms_that_read_alike_share_a_spelling():
     forms = ["-LRB-", "``", "\u201d", "\u2019S", "and\\/or", "E\u0301te\u0301", "\u200fco\xadop"]
     assert list(map(NEW.spelling, forms)) == ["(", '"', '"', "'s", "and/or", "été", "coop"]
+    assert NEW.spelling("\uff13\uff24") == "3d"
 
 
 def test_a_question_keeps_its_marks_and_drops_its_punctuation():
