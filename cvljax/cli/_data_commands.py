@@ -4,7 +4,8 @@ import argparse
 from pathlib import Path
 from typing import Any
 
-from cvljax.data._fetch.catalogue import CATALOGUE, KINDS
+from cvljax.data._fetch.catalogue import CATALOGUE
+from cvljax.data._prepare import CONVERTERS
 
 
 def add_commands(commands: Any) -> None:
@@ -20,10 +21,12 @@ def add_commands(commands: Any) -> None:
 
     command = add("prepare", "turn a data set's files into a TFDS data set", _prepare)
     public = ", ".join(name for name, entry in CATALOGUE.items() if entry.kind)
-    command.add_argument("name", metavar="NAME", help=f"{public}; for your own, {', '.join(KINDS)}")
+    kinds = ", ".join(CONVERTERS)
+    command.add_argument("name", metavar="NAME", help=f"{public}; for your own, {kinds}")
     command.add_argument("--data", type=Path, help="its files; data/NAME by default")
     command.add_argument("--out", type=Path, help="a TFDS data folder; prepared by default")
     command.add_argument("--images", type=Path, help="vqa: the images or features, if elsewhere")
+    _add_table_flags(command)
 
     purpose = "split VQA data so that each type of question has other answers in test"
     command = add("split", purpose, _split)
@@ -33,6 +36,18 @@ def add_commands(commands: Any) -> None:
     command.add_argument("--out", type=Path, required=True, help="a new folder for the two sides")
     command.add_argument("--share", type=float, default=1 / 3, help="the test side's; a third")
     command.add_argument("--seed", type=int, default=0, help="chooses among the possible splits")
+    _add_table_flags(command)
+
+
+def _add_table_flags(command: Any) -> None:
+    flags = {
+        "--where": ("COLUMN=VALUE", "keep only the records of a table that match"),
+        "--columns": ("ROLE=NAME", "the columns that have no usual name, such as text=tweet"),
+    }
+    for flag, (form, purpose) in flags.items():
+        command.add_argument(
+            flag, nargs="+", action="extend", default=[], metavar=form, help=purpose
+        )
 
 
 def _download(options: argparse.Namespace) -> None:
@@ -44,12 +59,14 @@ def _download(options: argparse.Namespace) -> None:
 def _prepare(options: argparse.Namespace) -> None:
     from cvljax.data import prepare
 
-    print(prepare(options.name, options.data, options.out, images=options.images))
+    chosen = {name: getattr(options, name) for name in ("images", "where", "columns")}
+    print(prepare(options.name, options.data, options.out, **chosen))
 
 
 def _split(options: argparse.Namespace) -> None:
     from cvljax.tasks import split_by_priors
 
-    sizes = split_by_priors(options.data, options.out, share=options.share, seed=options.seed)
+    chosen = {name: getattr(options, name) for name in ("share", "seed", "where", "columns")}
+    sizes = split_by_priors(options.data, options.out, **chosen)
     print(f"Wrote {sizes['train']:,} train and {sizes['test']:,} test questions.")
     print(f"Plot: {options.out / 'priors.svg'}")

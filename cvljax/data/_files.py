@@ -37,7 +37,7 @@ class File:
     member: str | None = None
     """The file's name inside the archive at `path`."""
     archive: zipfile.ZipFile | Path | None = dataclasses.field(default=None, compare=False)
-    """The open zip, or the folder that a tar is unpacked in."""
+    """The zip, if it is kept open, or the folder that a tar is unpacked in."""
 
     def __str__(self) -> str:
         return f"{self.path}" if self.member is None else f"{self.member} in {self.path}"
@@ -63,11 +63,17 @@ class File:
         cause = "it is cut short" if isinstance(error, EOFError) else error
         return InputError(f"{self} cannot be read: {getattr(error, 'strerror', None) or cause}.")
 
+    def _zip(self) -> contextlib.AbstractContextManager[zipfile.ZipFile | None]:
+        if self.member is not None and self.archive is None:
+            return zipfile.ZipFile(self.path)
+        return contextlib.nullcontext(None if isinstance(self.archive, Path) else self.archive)
+
     def _sizes(self) -> tuple[int, int]:
         """The bytes on the disk, and those once it is out of any zip."""
-        if isinstance(self.archive, zipfile.ZipFile):
-            entry = self.archive.getinfo(self.member or "")
-            return entry.compress_size, entry.file_size
+        with self._zip() as archive:
+            if archive is not None:
+                entry = archive.getinfo(self.member or "")
+                return entry.compress_size, entry.file_size
         size = self._location().stat().st_size
         return size, size
 
@@ -77,8 +83,9 @@ class File:
     @contextlib.contextmanager
     def _open(self) -> Iterator[IO[bytes]]:
         try:
-            zipped = isinstance(self.archive, zipfile.ZipFile) and self.archive
-            raw: Any = zipped.open(self.member or "") if zipped else self._location().open("rb")
+            # A member that is open outlives its zip's closing.
+            with self._zip() as zipped:
+                raw: Any = zipped.open(self.member or "") if zipped else self._location().open("rb")
             with raw:
                 # Go by content: browsers unpack a download and keep its suffix.
                 start = raw.peek(8)
@@ -213,8 +220,11 @@ def find_files(root: Path) -> Iterator[list[File]]:
                 archive = stack.enter_context(zipfile.ZipFile(path))
             except _READ_ERRORS as error:
                 raise InputError(f"{path} is cut short or is not a zip: {error}.") from None
+            # There may be one .npz for each image, which is more than a process can keep open.
+            if is_arrays := path.suffix.lower() == ".npz":
+                archive.close()
             files += [
-                File(path, name, archive)
+                File(path, name, None if is_arrays else archive)
                 for name in sorted(archive.namelist())
                 if not name.endswith("/") and not any(map(_hidden, name.split("/")))
             ]

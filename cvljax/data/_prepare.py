@@ -1,32 +1,24 @@
 """From a data set's files to a tensorflow-datasets folder."""
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location, locked, staged
 from cvljax._io.terminal import progress_bar, say
-from cvljax.data import episodes, features, text
+from cvljax.data import episodes, features, text, vqa
 from cvljax.data import images as pictures
-from cvljax.data._fetch.catalogue import CATALOGUE, KINDS
-from cvljax.data._files import File, find_files
-from cvljax.data._reading import open_data
-from cvljax.data._tfds.prepared import FORMAT, Content, find_prepared, library
-from cvljax.data.vqa import _prepared as _prepared_questions
+from cvljax.data._fetch.catalogue import CATALOGUE
+from cvljax.data._reading import Reading, Selection, open_data
+from cvljax.data._tfds.prepared import FORMAT, Content, library, open_prepared
 
 _VERSION = f"{FORMAT}.0.0"
 _SHARD = 10_000
-_CONVERTERS: Mapping[str, Callable[[list[File], Path], Content]] = {
-    "vqa": _prepared_questions.convert,
-}
-_BY_READING = {
-    **pictures.CONVERTERS,
-    **features.CONVERTERS,
-    **episodes.CONVERTERS,
-    **text.CONVERTERS,
+CONVERTERS: Mapping[str, Callable[[Reading], Content]] = {
+    name: convert
+    for kind in (vqa, pictures, text, features, episodes)
+    for name, convert in kind.CONVERTERS.items()
 }
 
 
@@ -36,6 +28,8 @@ def prepare(
     out: Location | None = None,
     *,
     images: Location | None = None,
+    where: Sequence[str] = (),
+    columns: Sequence[str] = (),
 ) -> Path:
     """Turn a data set's files into a TFDS data set, with the splits that the files give.
 
@@ -43,7 +37,9 @@ def prepare(
         name: A public data set, or the kind of your own, as `cvljax prepare --help` lists them.
         data: The folder with its files; data/NAME by default.
         out: A TFDS data folder; prepared by default. The set goes in NAME/1.0.0 under it.
-        images: For VQA, where the images or bottom-up features are, if not under `data`.
+        images: For VQA, where the images or their region features are, if not under `data`.
+        where: Keeps the records of a table that match each COLUMN=VALUE.
+        columns: Names a table's columns, each as ROLE=NAME.
 
     Returns:
         The set's own folder, which a task takes as its data.
@@ -51,11 +47,9 @@ def prepare(
     kind = CATALOGUE[name].kind if name in CATALOGUE else name
     if kind is None:
         raise InputError(f"{name} goes with another data set, and is not prepared alone.")
-    if kind not in KINDS:
-        known = [*(each for each, entry in CATALOGUE.items() if entry.kind), *KINDS]
+    if kind not in CONVERTERS:
+        known = [*(each for each, entry in CATALOGUE.items() if entry.kind), *CONVERTERS]
         raise InputError(f"There is no data set or kind {name!r}. Choose from {', '.join(known)}.")
-    if images is not None and kind != "vqa":
-        raise InputError(f"--images is for VQA data, and {name} is not.")
     root, name = Path(data or Path("data", name)).expanduser(), name.replace("-", "_")
     folder = Path(out or "prepared").expanduser() / name / _VERSION
     if folder.resolve().is_relative_to(root.resolve()):
@@ -64,34 +58,32 @@ def prepare(
         )
     if folder.exists():
         raise InputError(f"{folder} exists. Remove it first, or choose another --out.")
-    with contextlib.ExitStack() as stack:
-        files = (reading := stack.enter_context(open_data(root))).files
-        if prepared := find_prepared(files):
+    chosen = Selection(where=where, columns=columns, images=Path(images) if images else None)
+    with open_data(root, chosen) as reading:
+        if prepared := open_prepared(reading):
             raise InputError(f"{prepared.folder} is prepared already.")
-        convert: Any = _CONVERTERS.get(kind)
-        if images is not None:
-            found = stack.enter_context(find_files(Path(images).expanduser()))
-            convert = functools.partial(convert, pictures=found)
-        content = convert(files, root) if convert else _BY_READING[kind](reading)
-        if not convert:
-            reading.check()
-        for note in content.notes if convert else [*reading.notes, *reading.unused()]:
-            say(note)
+        content = CONVERTERS[kind](reading)
+        reading.finish({})  # What it would refuse is refused before the writing.
         with locked(folder.with_name(".lock"), f"Another process is writing {folder}."):
-            _write(name, content, folder)
+            sizes = _write(name, content, folder)
+    for note in reading.finish(sizes, "records"):
+        say(note)
     return folder
 
 
-def _counted(examples: Iterable[Any], title: str) -> Iterator[Any]:
-    with progress_bar(title, None) as show:
-        for done, example in enumerate(examples, 1):
+def _counted(examples: Iterable[Any], split: str, sizes: dict[str, int]) -> Iterator[Any]:
+    with progress_bar(f"Writing {split}", None) as show:
+        for sizes[split], example in enumerate(examples, 1):
             yield example
-            show(done, "")
+            show(sizes[split], "")
 
 
-def _write(name: str, content: Content, folder: Path) -> None:
-    """A builder would hold the first gigabyte in memory, and need TensorFlow for any more."""
-    tfds = library()
+def _write(name: str, content: Content, folder: Path) -> dict[str, int]:
+    """Returns each split's number of records.
+
+    A builder would hold the first gigabyte in memory, and need TensorFlow for any more.
+    """
+    tfds, sizes = library(), dict[str, int]()
     with staged(folder) as partial:
         partial.mkdir()
         info = tfds.core.DatasetInfo(
@@ -104,6 +96,7 @@ def _write(name: str, content: Content, folder: Path) -> None:
         )
         writer = tfds.core.SequentialWriter(info, _SHARD, file_format="array_record")
         for split, examples in content.splits.items():
-            writer.initialize_splits([split := split.replace("val", "validation")])
-            writer.add_examples({split: _counted(examples, f"Writing {split}")})
+            writer.initialize_splits([theirs := split.replace("val", "validation")])
+            writer.add_examples({theirs: _counted(examples, split, sizes)})
         writer.close_all()
+    return sizes

@@ -271,6 +271,8 @@ class Reading:
         for flag in ("where", "columns"):
             if getattr(self.selection, flag) and not self.read_table:
                 raise InputError(f"--{flag} is for CSV, TSV or JSON tables; {self.root} has none.")
+        if self.images and all(map(self.images.is_open, self.images.files)) and self.images.files:
+            raise InputError(f"--images {self.images.root} has nothing that goes with this data.")
         found = [f"{s}: {size:,} {unit} from {self._source(s)}." for s, size in sizes.items()]
         return [*found, *self.notes, *self.unused()]
 

@@ -14,7 +14,10 @@ from cvljax.data._limits import FIELD_CHARACTERS, require_within
 from cvljax.data._reading import Reading
 
 Columns = Mapping[str, Sequence[str]]
-"""Each field that is needed, and its usual names in order of preference. The label is last."""
+"""Each field that is needed, and its usual names in order of preference. The label is last.
+
+Its own name comes first, unless it is among the others.
+"""
 Cells = dict[str, Any]
 """A record's values by their plain names: text, or lists and objects from JSON."""
 
@@ -87,7 +90,9 @@ def chosen_names(
     return {
         role: own[role]
         if own.get(role) in names
-        else next((name for name in (role, *others) if name in free), None)
+        else next(
+            (name for name in (others if role in others else (role, *others)) if name in free), None
+        )
         for role, others in columns.items()
     }
 
@@ -317,19 +322,3 @@ def to_row(
         and (len(value) <= _FURTHER_CHARACTERS or name in optional)
     }
     return TableRow(place, fields, more, file)
-
-
-Record = tuple[str, list[str]]
-
-
-def names_columns(file: File, columns: Columns) -> bool:
-    header = find_header(file, columns, {})
-    count = sum(map(bool, chosen_names(header.names, columns, {}).values()))
-    return count >= min(2 if header.separator else 1, len(columns))
-
-
-def read_records(file: File, columns: Columns, lists: Sequence[str] = ()) -> Iterator[Record]:
-    return ((row.place, row.fields) for row in read_rows(file, columns, lists=lists))
-
-
-read_table = read_records

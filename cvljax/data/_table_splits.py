@@ -79,10 +79,12 @@ def read_tables(
         others: Further splits, which a file's name may give.
         drop_unlabelled: Whether a row without a label is left out with a note, or refused.
     """
+    if not tables:
+        return {}
     own, roles = renamed(reading), [*columns, *optional, "split"]
     if unknown := [role for role in own if role not in roles]:
         raise InputError(f"--columns has no role {unknown[0]}. Choose from {', '.join(roles)}.")
-    reading.read_table |= bool(tables)
+    reading.read_table = True
     groups, label = reading.parts_by_split(tables, others), list(columns)[-1]
     splits: dict[str, list[TableRow]] = collections.defaultdict(list)
     seen = set[str]()
@@ -101,7 +103,7 @@ def read_tables(
                 splits[split] += part
     if absent := [f"{role}={name}" for role, name in own.items() if name and name not in seen]:
         raise InputError(f"--columns {absent[0]}: the columns are {', '.join(sorted(seen))}.")
-    if tables and not splits:
+    if not splits:
         raise InputError(f"{tables[0]} has no row with a value for {label}.")
     return {s: splits[s] for s in ("train", "val", "test", *others, NATURAL) if s in splits}
 

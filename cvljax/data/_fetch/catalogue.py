@@ -3,20 +3,6 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-KINDS = (
-    "vqa",
-    "images",
-    "idx",
-    "texts",
-    "edits",
-    "pairs",
-    "definitions",
-    "treebank",
-    "features",
-    "episodes",
-)
-"""What `prepare` can make of users' own files."""
-
 
 class Source(NamedTuple):
     address: str

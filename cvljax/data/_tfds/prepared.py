@@ -55,7 +55,6 @@ class Content(NamedTuple):
 
     features: dict[str, Any]
     splits: Mapping[str, Iterable[dict[str, Any]]]
-    notes: Sequence[str] = ()
     sources: Sequence[str] = ()
     """The names of the files that it is from, if a run must know them."""
 
@@ -178,8 +177,8 @@ class StoredImage:
 
 
 class Prepared:
-    def __init__(self, folder: Path, reading: Reading | None = None) -> None:
-        self.folder, self._reading = folder, reading or Reading(folder)
+    def __init__(self, folder: Path, reading: Reading) -> None:
+        self.folder, self._reading = folder, reading
         with _reading(folder):
             path = folder / "metadata.json"
             metadata = json.loads(path.read_bytes()) if path.exists() else {}
@@ -278,14 +277,14 @@ class Prepared:
 def open_prepared(reading: Reading) -> Prepared | None:
     """The TFDS data set that is being read, if it is one."""
     files = [file for file in reading.files if file not in reading.natural]
-    if prepared := find_prepared(files, reading):
-        reading.use(file for file in files if file.path.parent == prepared.folder)
-        reading.skip(filter(reading.is_open, files), "it is one of TFDS's downloads")
-    return prepared
+    if (folder := _find_folder(files)) is None:
+        return None
+    reading.use(file for file in files if file.path.parent == folder)
+    reading.skip(filter(reading.is_open, files), "it is one of TFDS's downloads")
+    return Prepared(folder, reading)
 
 
-def find_prepared(files: Sequence[File], reading: Reading | None = None) -> Prepared | None:
-    """The TFDS data set among these files, if there is one."""
+def _find_folder(files: Sequence[File]) -> Path | None:
     described = (f for f in files if f.name == "dataset_info.json")
     marked = {(f.path, f.member) for f in files if f.name == "features.json"}
     folders = []
@@ -307,4 +306,4 @@ def find_prepared(files: Sequence[File], reading: Reading | None = None) -> Prep
                 f"There is both a TFDS data set, {folders[0]}, and other files, such as {file}. "
                 "Give a folder with only the one or the others."
             )
-    return Prepared(folders[0], reading)
+    return folders[0]

@@ -23,6 +23,8 @@ class Record(NamedTuple):
     """Shape `(regions, 4)`: x1, y1, x2, y2 as fractions of the image."""
     identity: bytes
     """What the features were made from, for the fingerprint."""
+    stem: str = ""
+    """What stands for the key in the fingerprint, if its folders should not count."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,7 +81,9 @@ def _write(folder: Path, records: Iterable[Record]) -> None:
             features.write(np.ascontiguousarray(record.features).data)
             boxes.write(np.ascontiguousarray(record.boxes, "<f4").data)
             counts[record.key] = len(record.features)
-            digests.append(record.key.encode() + hashlib.sha256(record.identity).digest())
+            digests.append(
+                (record.stem or record.key).encode() + hashlib.sha256(record.identity).digest()
+            )
     index = {
         "counts": counts,
         "width": record.features.shape[1],

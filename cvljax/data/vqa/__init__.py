@@ -1,1 +1,54 @@
-"""Questions about images, and their answers."""
+"""Questions about images, with the images or their region features."""
+
+from cvljax.data.vqa._changing_priors import change_priors, group_of
+from cvljax.data.vqa._features import read_feature_file
+from cvljax.data.vqa._prepared import convert
+from cvljax.data.vqa._question import ANSWER_TYPES, Question, Splits
+from cvljax.data.vqa._scenes import generate_scenes
+from cvljax.data.vqa._sources import (
+    Found,
+    look_up,
+    look_up_pictures,
+    read_about_images,
+    read_asked,
+    read_questions,
+)
+from cvljax.data.vqa._splits import complete_questions, hold_out, pooled
+from cvljax.data.vqa._vocabulary import (
+    PADDING,
+    UNKNOWN,
+    encode,
+    encode_words,
+    list_answers,
+    list_words,
+)
+from cvljax.data.vqa._vqa_json import write_vqa_cp
+
+CONVERTERS = {"vqa": convert}
+
+__all__ = [
+    "ANSWER_TYPES",
+    "CONVERTERS",
+    "PADDING",
+    "UNKNOWN",
+    "Found",
+    "Question",
+    "Splits",
+    "change_priors",
+    "complete_questions",
+    "encode",
+    "encode_words",
+    "generate_scenes",
+    "group_of",
+    "hold_out",
+    "list_answers",
+    "list_words",
+    "look_up",
+    "look_up_pictures",
+    "pooled",
+    "read_about_images",
+    "read_asked",
+    "read_feature_file",
+    "read_questions",
+    "write_vqa_cp",
+]

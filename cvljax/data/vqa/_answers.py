@@ -4,6 +4,8 @@ import functools
 import re
 from collections.abc import Sequence
 
+THOUSANDS = r"[1-9]\d{0,2}(?:,\d{3})+"
+
 _MARKS = ';/[]"{}()=+\\_-><@`,?!'
 _NUMBERS = "zero one two three four five six seven eight nine ten"
 _DIGITS = {"none": "0", **{word: str(value) for value, word in enumerate(_NUMBERS.split())}}
@@ -46,9 +48,14 @@ def normalize(answer: str) -> str:
 
 @functools.lru_cache(maxsize=2**18)
 def as_set(answer: str) -> str:
-    """A comma-separated list in a form that ignores order, repeats, spacing and letter case."""
+    """A comma-separated list in a form that ignores order, repeats, spacing and letter case.
+
+    1,000 is one number, and equals 1000 and 1000.0.
+    """
+    answer = re.sub(rf"(?<![\d,.]){THOUSANDS}(?!,?\d)", lambda x: x[0].replace(",", ""), answer)
+    items = {" ".join(item.casefold().split()) for item in answer.split(",")} - {""}
     return ", ".join(
-        sorted({" ".join(item.casefold().split()) for item in answer.split(",")} - {""})
+        sorted({re.sub(r"^(-?\d+)(?:\.0+|(\.\d*[1-9])0+)$", r"\1\2", x) for x in items})
     )
 
 

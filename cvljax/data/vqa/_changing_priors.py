@@ -5,9 +5,9 @@ import hashlib
 from collections.abc import Sequence
 
 from cvljax._io.errors import InputError
+from cvljax.data.text import TOKENIZERS
 from cvljax.data.vqa._answers import normalize
 from cvljax.data.vqa._question import Question
-from cvljax.data.vqa._vocabulary import tokenize
 
 Group = tuple[str, str]
 
@@ -17,6 +17,11 @@ _OVERSHOOT = 1.05
 
 def group_of(question: Question) -> Group:
     return question.question_type, normalize(question.consensus) or question.consensus.lower()
+
+
+def _concepts(text: str) -> set[str]:
+    # So that a seed gives English the same split in every release.
+    return set(TOKENIZERS["legacy" if text.isascii() else "unicode"].words(text))
 
 
 def change_priors(
@@ -31,7 +36,7 @@ def change_priors(
     sizes = collections.Counter(groups)
     order = sorted(sizes, key=lambda group: hashlib.sha256(repr((seed, group)).encode()).digest())
     place = {group: index for index, group in enumerate(order)}
-    concepts = {group: set(tokenize(" ".join(group))) for group in order}
+    concepts = {group: _concepts(" ".join(group)) for group in order}
     free: dict[str, set[Group]] = collections.defaultdict(set)
     for group in order:
         for word in concepts[group]:

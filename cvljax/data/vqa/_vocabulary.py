@@ -1,26 +1,26 @@
 """Questions and answers as arrays."""
 
 import collections
-import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cvljax.data.text import TOKENIZERS, Tokenizer
 from cvljax.data.vqa._answers import accuracy, as_set, normalize
 from cvljax.data.vqa._question import ANSWER_TYPES, Question
 
 PADDING, UNKNOWN = 0, 1
+_LEGACY = TOKENIZERS["legacy"]
 
 
-def tokenize(text: str) -> list[str]:
-    return re.findall(r"\w+|'s\b", text.lower())
-
-
-def list_words(texts: Sequence[str], min_count: int) -> list[str]:
-    counts = collections.Counter(word for text in texts for word in tokenize(text))
+def list_words(texts: Sequence[str], min_count: int, tokenizer: Tokenizer = _LEGACY) -> list[str]:
+    counts = collections.Counter(word for text in texts for word in tokenizer.words(text))
     return ["<padding>", "<unknown>", *sorted(w for w in counts if counts[w] >= min_count)]
+
+
+tokenize = _LEGACY.words
 
 
 def list_answers(questions: Sequence[Question], min_count: int) -> list[str]:
@@ -36,29 +36,37 @@ def list_answers(questions: Sequence[Question], min_count: int) -> list[str]:
     ]
 
 
-def encode_words(texts: Sequence[str], words: Sequence[str], width: int) -> NDArray[np.int32]:
+def encode_words(
+    texts: Sequence[str], words: Sequence[str], width: int, tokenizer: Tokenizer = _LEGACY
+) -> NDArray[np.int32]:
     word_ids = {word: index for index, word in enumerate(words)}
     tokens = np.full((len(texts), width), PADDING, np.int32)
     for row, text in enumerate(texts):
-        ids = [word_ids.get(word, UNKNOWN) for word in tokenize(text)[:width]]
+        ids = [word_ids.get(word, UNKNOWN) for word in tokenizer.words(text)[:width]]
         tokens[row, : len(ids)] = ids
     return tokens
 
 
 def encode(
-    questions: Sequence[Question], words: Sequence[str], answers: Sequence[str], width: int
+    questions: Sequence[Question],
+    words: Sequence[str],
+    answers: Sequence[str],
+    width: int,
+    tokenizer: Tokenizer,
 ) -> dict[str, NDArray[Any]]:
     """Word ids, each question's answers that earn credit, that credit, and the answer type."""
     by_form: dict[str, set[int]] = collections.defaultdict(set)
+    by_official: dict[str, set[int]] = collections.defaultdict(set)
     for index, answer in enumerate(answers):
         by_form[as_set(answer)].add(index)
         by_form[normalize(answer)].add(index)
+        by_official[normalize(answer)].add(index)
 
-    tokens = encode_words([question.text for question in questions], words, width)
+    tokens = encode_words([question.text for question in questions], words, width, tokenizer)
     credits = []
     for question in questions:
-        form = as_set if len(question.answers) == 1 else normalize
-        near = {i for answer in set(question.answers) for i in by_form.get(form(answer), ())}
+        form, listed = (as_set, by_form) if len(question.answers) == 1 else (normalize, by_official)
+        near = {i for answer in set(question.answers) for i in listed.get(form(answer), ())}
         credits.append({i: accuracy(answers[i], question.answers) for i in sorted(near)})
 
     # VQA has ten answers; one width for every split saves compilations.

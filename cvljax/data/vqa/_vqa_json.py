@@ -10,13 +10,8 @@ from cvljax._io.errors import InputError
 from cvljax._io.storage import write_text
 from cvljax.data._files import File
 from cvljax.data._limits import FIELD_CHARACTERS, TEXT_BYTES, require_within
-from cvljax.data.vqa._question import (
-    ANSWER_TYPES,
-    Question,
-    guess_answer_type,
-    guess_question_type,
-    image_key,
-)
+from cvljax.data.images import image_key
+from cvljax.data.vqa._question import ANSWER_TYPES, Question, answered
 
 
 def _records(file: File, key: str) -> Iterator[tuple[str, dict[str, Any]]]:
@@ -78,16 +73,24 @@ def _by_id(file: File, key: str) -> dict[str, tuple[str, dict[str, Any]]]:
 
 def read_vqa_json(questions: File, annotations: File) -> list[Question]:
     """The questions in their file's order, joined to their annotations by id."""
-    asked, answered = _by_id(questions, "questions"), _by_id(annotations, "annotations")
+    asked, annotated = _by_id(questions, "questions"), _by_id(annotations, "annotations")
     joined = []
     for identity, (place, record) in asked.items():
         question = _unanswered(place, record)
-        if identity not in answered:
+        if identity not in annotated:
             raise InputError(f"{place}: question {identity} has no annotation in {annotations}.")
-        joined.append(_annotate(question, *answered.pop(identity)))
-    for identity, (place, _) in answered.items():
+        joined.append(_annotate(question, *annotated.pop(identity)))
+    for identity, (place, _) in annotated.items():
         raise InputError(f"{place}: question {identity} is not in {questions}.")
     return joined
+
+
+def is_vqa_json(file: File) -> bool:
+    """Whether it is in this format, rather than a table."""
+    start = file.start(2**16).lower()
+    return file.name.endswith(".json") and (
+        (b'"question_id"' in start and b'"image_id"' in start) or b'"question"' not in start
+    )
 
 
 def read_unanswered(questions: File) -> list[Question]:
@@ -100,7 +103,7 @@ def _unanswered(place: str, record: dict[str, Any]) -> Question:
         _field(place, record, "question", str),
         _field(place, record, "question_id", int, str),
     )
-    image = image_key(_field(place, record, "image_id", int, str))
+    image = str(_field(place, record, "image_id", int, str))
     return Question(text, image, (), "", "other", "", identity)
 
 
@@ -109,21 +112,21 @@ def _annotate(question: Question, place: str, record: dict[str, Any]) -> Questio
     for number, answer in enumerate(answers, 1):
         if not isinstance(answer, str):
             raise InputError(f'{place}: entry {number} of answers has no "answer" that is text.')
-    if image_key(record.get("image_id", image)) != image:
+    if image_key(record.get("image_id", image)) != image_key(image):
         raise InputError(
             f"{place}: image_id is {record['image_id']}, but the question's is {image}."
         )
-    consensus = str(record.get("multiple_choice_answer") or max(answers, key=answers.count))
-    kind = str(record.get("answer_type") or guess_answer_type(consensus)).strip().lower()
-    if kind not in ANSWER_TYPES:
+    kind = str(record.get("answer_type") or "").strip().lower()
+    if kind and kind not in ANSWER_TYPES:
         raise InputError(f"{place}: answer_type {kind!r} is not one of {', '.join(ANSWER_TYPES)}.")
-    given = str(record.get("question_type") or "").strip().lower()
-    return question._replace(
-        answers=tuple(answers),
-        consensus=consensus,
+    return answered(
+        question.text,
+        image,
+        answers,
+        consensus=str(record.get("multiple_choice_answer") or ""),
         answer_type=kind,
-        question_type=sys.intern(given or guess_question_type(question.text)),
-    )
+        question_type=str(record.get("question_type") or ""),
+    )._replace(identity=question.identity)
 
 
 def write_vqa_cp(folder: Path, split: str, questions: Sequence[Question]) -> None:

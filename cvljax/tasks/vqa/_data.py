@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Mapping
+import itertools
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,16 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, find_files
-from cvljax.data._sources import find_images, read_questions, read_region_features
-from cvljax.data.images import Source, read_images, to_patches
-from cvljax.data.images._regions import Regions
-from cvljax.data.text._glove import read_vectors
-from cvljax.data.vqa._question import Question, require_images
-from cvljax.data.vqa._question_splits import Splits, complete_questions, hold_out
-from cvljax.data.vqa._scenes import generate_scenes
-from cvljax.data.vqa._vocabulary import encode, list_answers, list_words, tokenize
+from cvljax.data import open_data, plain_name, vqa
+from cvljax.data.images import Regions, read_images, to_patches
+from cvljax.data.text import TOKENIZERS, read_vectors, vocabulary_notes
+from cvljax.data.vqa import Question, Splits
 from cvljax.nn._layers import PatchEncoder
+from cvljax.tasks._data_settings import selection
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
 from cvljax.train import Data
 
@@ -55,10 +51,9 @@ def reads_images(task: "VQA") -> bool:
 
 
 def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
-    splits, regions, source, notes = read(task, path, for_training=info is None)
-    if task.fraction < 1 and "train" in splits:
-        splits["train"] = hold_out(splits["train"], task.fraction)[1]
-    initial = {}
+    splits, regions, source, notes = read(task, path, info)
+    require_columns(task, splits)
+    initial, tokenizer = {}, TOKENIZERS[task.tokenizer]
     images = {
         name: np.array([regions.index[q.image] for q in questions], np.int64)
         for name, questions in splits.items()
@@ -66,7 +61,8 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     if info is None:
         info = _describe(task, splits["train"], regions, images["train"], source)
         if task.glove is not None:
-            vectors = initial["network.embed.embedding"] = read_vectors(task.glove, info["words"])
+            vectors = read_vectors(task.glove, info["words"], tokenizer)
+            initial["network.embed.embedding"] = vectors
             info["embedding"], known = vectors.shape[1], np.isfinite(vectors[:, 0])
             notes.append(
                 f"{known.sum():,} of {len(known) - 2:,} words start from {task.glove.name}."
@@ -74,18 +70,22 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     else:
         require_same_regions(info, source, regions.width, path)
 
-    lengths = [len(tokenize(q.text)) for questions in splits.values() for q in questions]
+    words = {name: [tokenizer.words(q.text) for q in each] for name, each in splits.items()}
+    lengths = list(map(len, itertools.chain(*words.values())))
     if cut := sum(length > task.max_words for length in lengths):
         notes.append(f"{cut:,} questions are cut to {task.max_words} words; see --max-words.")
     width = min(max(*lengths, 1), task.max_words)
     digest = hashlib.sha256(regions.fingerprint.encode())
     examples = {}
     for name, questions in splits.items():
-        columns = encode(questions, info["words"], info["answers"], width)
+        columns = vqa.encode(questions, info["words"], info["answers"], width, tokenizer)
         examples[name] = Examples(questions, columns, images[name], regions, regions.most)
         digest.update("\n".join(question.image for question in questions).encode())
         for column in columns.values():
             digest.update(column.data)
+    if path is not None:
+        flat = {name: itertools.chain(*each) for name, each in words.items()}
+        notes += [*vocabulary_notes(flat, info["words"]), _answers_note(examples, info["answers"])]
     if path is not None and "test" in examples:
         # What this costs in accuracy is what the model gains from the images.
         shuffled = np.random.default_rng(0).permutation(images["test"])
@@ -93,11 +93,30 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     return Data(examples, info, digest.hexdigest(), notes, initial=initial)
 
 
+def value_of(question: Question, column: str) -> str | None:
+    own = {"question_type": question.question_type, "answer_type": question.answer_type}
+    return question.more.get(plain_name(column), own.get(plain_name(column)))
+
+
+def require_columns(task: "VQA", splits: Splits) -> None:
+    questions = vqa.pooled(splits)
+    for column in task.group_by:
+        if all(value_of(question, column) is None for question in questions):
+            names = dict.fromkeys(("question_type", "answer_type", *questions[0].more))
+            raise InputError(f"--group-by {column}: the columns are {', '.join(names)}.")
+
+
+def _answers_note(examples: dict[str, Examples], answers: list[str]) -> str:
+    shares = {name: 1 - x.columns["scores"].any(axis=1).mean() for name, x in examples.items()}
+    listed = ", ".join(f"{share:.1%} of {name}" for name, share in shares.items())
+    return f"The model chooses among {len(answers):,} answers. Unknown answers are {listed}."
+
+
 def _describe(
     task: "VQA", questions: list[Question], regions: Regions, images: NDArray[np.int64], source: str
 ) -> dict[str, Any]:
     """What the model takes from the training split."""
-    answers = list_answers(questions, task.min_answer_count)
+    answers = vqa.list_answers(questions, task.min_answer_count)
     if not answers:
         raise InputError(
             f"No training answer occurs {task.min_answer_count} times. Lower --min-answer-count."
@@ -105,12 +124,17 @@ def _describe(
     mean, variance = regions.moments(np.array(list(dict.fromkeys(images.tolist()))))
     # The floor keeps a feature that is almost always zero from being blown up.
     scale = np.sqrt(variance + (0.01 * variance.mean() or 1))
-    words = list_words([question.text for question in questions], task.min_word_count)
+    words = vqa.list_words(
+        [q.text for q in questions], task.min_word_count, TOKENIZERS[task.tokenizer]
+    )
     moments = {"mean": mean.tolist(), "scale": scale.tolist()}
     return {"source": source, "words": words, "answers": answers, **moments}
 
 
-def encode_images(task: "VQA", found: Mapping[str, Source]) -> tuple[Regions, str]:
+def to_regions(task: "VQA", found: vqa.Found) -> tuple[Regions, str]:
+    """With what they were made by."""
+    if isinstance(found, Regions):
+        return found, "bottom-up"
     if task.encoder == "scratch":
         patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
         size = task.image_size // CELL * PatchEncoder.PATCH
@@ -120,49 +144,50 @@ def encode_images(task: "VQA", found: Mapping[str, Source]) -> tuple[Regions, st
     return read_images(found, task.image_size, resnet_name(task.weights), resnet), "resnet18"
 
 
+def wants_features(info: dict[str, Any] | None) -> bool:
+    """A run that learned from pictures keeps to them, whatever features lie beside them."""
+    return info is None or info["source"] == "bottom-up"
+
+
 def read(
-    task: "VQA", path: Path | None, for_training: bool
+    task: "VQA", path: Path | None, info: dict[str, Any] | None
 ) -> tuple[Splits, Regions, str, list[str]]:
-    notes: list[str] = []
+    """The splits, their images' regions, what those were made by, and notes."""
+    chosen, blind = selection(task), not reads_images(task)
     if path is None:
-        if task.images is not None:
-            raise InputError("--images needs --data, the folder with the questions.")
-        splits, regions = generate_scenes(task.examples, task.noise, task.bias)
-        source = "generated"
-    else:
-        with find_files(path) as files:
-            given, notes = read_questions(files, path)
-            splits, more = complete_questions(
-                path,
-                given,
-                share=task.held_out,
-                regroup=task.regroup,
-                for_training=for_training,
-            )
-            notes += more
-            if reads_images(task) and task.images is None:
-                regions, source = read_regions(task, path, files, splits)
-        if reads_images(task) and task.images is not None:
-            with find_files(Path(task.images)) as files:
-                regions, source = read_regions(task, task.images, files, splits)
-    if not reads_images(task):
-        regions, source = one_blank_region(splits), "blank"
-    return splits, regions, source, notes
-
-
-def read_regions(task: "VQA", root: Path, files: list[File], splits: Splits) -> tuple[Regions, str]:
-    asked = {question.image: question for each in splits.values() for question in each}
-    if (regions := read_region_features(files)) is not None:
-        require_images(asked, regions.index, str(root))
-        return regions, "bottom-up"
-    found = find_images(files, list(asked))
-    if not found:
-        raise InputError(
-            f"{root} has no bottom-up TSV and none of the questions' images, such as "
-            f"{next(iter(asked))}. Say where they are with --images, or pass --blind."
+        for flag in ("images", "where", "columns", "natural"):
+            if getattr(task, flag):
+                raise InputError(f"--{flag} needs --data, the folder with the questions.")
+        splits, regions = vqa.generate_scenes(task.examples, task.noise, task.bias)
+        splits = _fraction(splits, task.fraction)
+        return (
+            splits,
+            *((one_blank_region(splits), "blank") if blind else (regions, "generated")),
+            [],
         )
-    require_images(asked, found, str(root))
-    return encode_images(task, found)
+    if blind and task.images is not None and not task.images.exists():
+        chosen = dataclasses.replace(chosen, images=None)
+    with open_data(path, chosen) as reading:
+        if blind:
+            given = vqa.read_questions(reading)
+            found: vqa.Found = one_blank_region(given)
+        else:
+            given, found = vqa.read_about_images(reading, features=wants_features(info))
+        splits = vqa.complete_questions(
+            reading, given, share=task.held_out, regroup=task.regroup, for_training=info is None
+        )
+        if task.fraction < 1 and "train" in splits:
+            reading.notes.append(f"--fraction keeps {task.fraction:.1%} of the training images.")
+        splits = _fraction(splits, task.fraction)
+        notes = reading.finish({name: len(each) for name, each in splits.items()}, "questions")
+        regions, source = to_regions(task, found)
+    return splits, regions, "blank" if blind else source, notes
+
+
+def _fraction(splits: Splits, share: float) -> Splits:
+    if share == 1 or "train" not in splits:
+        return splits
+    return {**splits, "train": vqa.hold_out(splits["train"], share)[1]}
 
 
 def require_same_regions(info: dict[str, Any], source: str, width: int, place: object) -> None:

@@ -13,10 +13,9 @@ from numpy.typing import NDArray
 
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
-from cvljax.data._files import File, find_files
-from cvljax.data._sources import find_images
+from cvljax.data import File, open_data
 from cvljax.data.images import decode, is_image
-from cvljax.data.vqa._question import image_key
+from cvljax.data.vqa import look_up_pictures
 from cvljax.report import Section
 from cvljax.report._regions import draw_regions
 from cvljax.tasks.vqa._data import Examples, reads_images
@@ -121,8 +120,8 @@ def _pictures(root: Path | None, keys: list[str]) -> dict[str, NDArray[np.uint8]
     """Those of the images that `root` holds as files."""
     if root is None:
         return {}
-    with find_files(root) as files:
-        return {k: decode(file, file.read(), _SIDE) for k, file in find_images(files, keys).items()}
+    with open_data(root) as reading:
+        return {k: decode(x, x.read(), _SIDE) for k, x in look_up_pictures(reading, keys).items()}
 
 
 def explain(task: "VQA", trained: Trained, query: Query) -> list[Section]:
@@ -175,7 +174,7 @@ def _own_picture(root: Path | None, name: str) -> NDArray[np.uint8] | None:
     file = File(Path(name).expanduser())
     if file.path.is_file():
         return decode(file, file.read(), _SIDE) if is_image(file) else None
-    return _pictures(root, [image_key(name)]).get(image_key(name))
+    return _pictures(root, [name]).get(name)
 
 
 def _regions_used(

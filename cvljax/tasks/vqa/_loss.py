@@ -8,7 +8,7 @@ from flax import nnx
 from jax import Array
 
 from cvljax import counterfactual as cf
-from cvljax.data.vqa._question import ANSWER_TYPES
+from cvljax.data.vqa import ANSWER_TYPES
 from cvljax.tasks._interventions import MIXING, choose_objective, intervene
 from cvljax.tasks.vqa._expert import Expert
 from cvljax.tasks.vqa._methods import METHODS, WithExpert

@@ -9,7 +9,7 @@ from flax import nnx
 from jax import Array
 
 from cvljax import Mixture, log_expectation, sparsemap, sparsemax
-from cvljax.data.vqa._vocabulary import PADDING
+from cvljax.data.vqa import PADDING
 from cvljax.nn import Pythia, UpDn
 from cvljax.nn._layers import GRU, PatchEncoder, dropout
 from cvljax.structures import BitVector

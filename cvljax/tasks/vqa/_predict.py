@@ -11,21 +11,19 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax._io.terminal import say
-from cvljax.data._files import File, find_files, only
-from cvljax.data.features._npy import read_array
-from cvljax.data.images._regions import Regions
-from cvljax.data.vqa._question import IMAGE_SUFFIX, Question, image_key
-from cvljax.data.vqa._vocabulary import UNKNOWN, encode_words, tokenize
-from cvljax.data.vqa._vqa_json import read_unanswered
+from cvljax.data import File, open_data, vqa
+from cvljax.data.images import ImageIndex, Regions, without_suffix
+from cvljax.data.text import TOKENIZERS
+from cvljax.data.vqa import Question
 from cvljax.tasks._apply import apply
 from cvljax.tasks.vqa._data import (
     Examples,
-    encode_images,
     one_blank_region,
     read,
-    read_regions,
     reads_images,
     require_same_regions,
+    to_regions,
+    wants_features,
 )
 from cvljax.tasks.vqa._model import Answered, Model
 from cvljax.train import Trained
@@ -42,9 +40,9 @@ class OneQuestion:
     question: str | None = None
     """The question's text."""
     image: str | Path | None = None
-    """An image file, a .npy file of (regions, width) features, or an image's id in the data."""
+    """An image file, a .npy or .npz file of region features, or an image's id in the data."""
     images: Path | None = None
-    """A folder or zip with the images or the bottom-up TSV; by default the run's."""
+    """A folder or zip with the images or their region features; by default the run's."""
     weights: Path | None = None
     """Where the ResNet's weights are now."""
 
@@ -57,7 +55,7 @@ class OneQuestion:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Query(OneQuestion):
     questions: Path | None = None
-    """Or a file of questions in VQA's JSON. The answers are then in the submission format."""
+    """Or a table of questions and images; or VQA's JSON, which gives the submission format."""
 
 
 def predict(task: "VQA", trained: Trained, query: Query) -> Rows:
@@ -66,23 +64,26 @@ def predict(task: "VQA", trained: Trained, query: Query) -> Rows:
         return likeliest(trained, answer(trained.model, prepare(task, trained, query)[0]))
     if query.question is not None or query.image is not None:
         raise InputError("Give either --questions, or --question with --image.")
-    with find_files(Path(query.questions)) as files:
-        named = [f for f in files if "questions" in f.name and f.name.endswith(".json")]
-        if not named and len(files) != 1:
-            raise InputError(f"{query.questions} has no JSON file with 'questions' in its name.")
-        questions = read_unanswered(only(named or files, "the questions"))
-    regions = _stored(task, trained, questions)
+    asked = vqa.read_asked(Path(query.questions), task.columns)
+    questions, regions = _stored(task, trained, asked)
     images = np.array([regions.index[question.image] for question in questions])
     tokens = _tokens(task, trained.info, [question.text for question in questions])
-    asked = Examples(questions, {"tokens": tokens}, images, regions, regions.most)
-    return [
-        {"question_id": question.identity, "answer": trained.info["answers"][index]}
-        for question, index in zip(questions, apply(_best, task, trained.model, asked), strict=True)
-    ]
+    examples = Examples(questions, {"tokens": tokens}, images, regions, regions.most)
+    rows = []
+    for q, (index, chance) in zip(asked, apply(_best, task, trained.model, examples), strict=True):
+        best = trained.info["answers"][index]
+        own = {"question": q.text, "image": q.image, "answer": best, "probability": float(chance)}
+        rows.append(own if q.identity is None else {"question_id": q.identity, "answer": best})
+    return rows
 
 
-def _best(task: "VQA", model: Model, batch: Any) -> jax.Array:
-    return model(model.encode(batch)).logits.argmax(-1)
+def _probabilities(model: Model, logits: jax.Array) -> jax.Array:
+    return jax.nn.sigmoid(logits) if model.sigmoid else jax.nn.softmax(logits)
+
+
+def _best(task: "VQA", model: Model, batch: Any) -> tuple[jax.Array, jax.Array]:
+    logits = model(model.encode(batch)).logits
+    return logits.argmax(-1), _probabilities(model, logits).max(-1)
 
 
 @nnx.jit
@@ -92,7 +93,7 @@ def answer(model: Model, batch: Any) -> Answered:
 
 def likeliest(trained: Trained, seen: Answered) -> Rows:
     logits = seen.logits[0]
-    probs = np.asarray((jax.nn.sigmoid if trained.model.sigmoid else jax.nn.softmax)(logits))
+    probs = np.asarray(_probabilities(trained.model, logits))
     order = np.argsort(-np.asarray(logits), kind="stable")[:_SHOWN]
     return [{"answer": trained.info["answers"][i], "probability": float(probs[i])} for i in order]
 
@@ -101,90 +102,82 @@ def prepare(
     task: "VQA", trained: Trained, query: OneQuestion
 ) -> tuple[Any, NDArray[np.float32] | None]:
     """A batch of the one question, and its regions' boxes if they are known."""
-    if not tokenize(query.question or ""):
+    if not (words := TOKENIZERS[task.tokenizer].words(query.question or "")):
         raise InputError("Give a question of at least one word, with --question.")
     text, name = str(query.question), "" if query.image is None else str(query.image).strip()
     tokens = _tokens(task, trained.info, [text])
-    pairs = zip(tokenize(text), tokens[0], strict=False)
-    if unknown := [word for word, token in pairs if token == UNKNOWN]:
+    pairs = zip(words, tokens[0], strict=False)
+    if unknown := [word for word, token in pairs if token == vqa.UNKNOWN]:
         say(f"The run does not know these words: {', '.join(unknown)}.")
     path, boxes = Path(name).expanduser(), None
-    if reads_images(task) and path.suffix.lower() == ".npy":
-        features = _read_features(path, trained.info)
+    if reads_images(task) and path.suffix.lower() in (".npy", ".npz"):
+        features, boxes = vqa.read_feature_file(path, len(trained.info["mean"]))
     else:
-        question = Question(text, image_key(name), (), "", "other", "")
-        regions = _named_image(task, trained, question, name)
+        [question], regions = _named_image(task, trained, Question(text, name, (), "", "other", ""))
         rows = regions.rows(regions.index[question.image])
         features, boxes = regions.features[rows], regions.boxes[rows]
     mask = np.ones((1, len(features)), bool)
     return {"tokens": tokens, "regions": features[None], "region_mask": mask}, boxes
 
 
-def _named_image(task: "VQA", trained: Trained, question: Question, name: str) -> Regions:
+def _named_image(
+    task: "VQA", trained: Trained, question: Question
+) -> tuple[list[Question], Regions]:
     """The regions of the file of this name, or else of the stored image that it stands for."""
     if not reads_images(task):
         return _stored(task, trained, [question])
-    if not name:
+    if not (name := question.image):
         raise InputError(
             "Give an image file, a .npy file of features or an image's id, with --image."
         )
-    path, like_a_file = Path(name).expanduser(), IMAGE_SUFFIX.search(name.lower())
+    path, like_a_file = Path(name).expanduser(), without_suffix(name) != name
     if path.is_file():
-        return _from_file(task, trained.info, path)
-    if like_a_file and path.name != name:
-        raise InputError(f"{path} does not exist.")
-    regions = _stored(task, trained, [question])
+        return [question], _from_file(task, trained.info, name, path)
+    try:
+        [question], regions = _stored(task, trained, [question])
+    except InputError as error:
+        raise InputError(f"{path} does not exist. {error}") if like_a_file else error from None
     if like_a_file:
         say(f"There is no file {name} here, so this is the data's image {question.image}.")
-    return regions
+    return [question], regions
 
 
 def _tokens(task: "VQA", info: dict[str, Any], texts: list[str]) -> NDArray[np.int32]:
-    lengths = [len(tokenize(text)) for text in texts]
+    tokenizer = TOKENIZERS[task.tokenizer]
+    lengths = [len(tokenizer.words(text)) for text in texts]
     if cut := sum(length > task.max_words for length in lengths):
         say(f"{cut:,} questions are cut to {task.max_words} words, as in training.")
-    return encode_words(texts, info["words"], min(max(*lengths, 1), task.max_words))
+    return vqa.encode_words(texts, info["words"], min(max(*lengths, 1), task.max_words), tokenizer)
 
 
-def _from_file(task: "VQA", info: dict[str, Any], path: Path) -> Regions:
+def _from_file(task: "VQA", info: dict[str, Any], name: str, path: Path) -> Regions:
     if info["source"] not in ("resnet18", "scratch"):
         raise InputError(
             f"The run learned from {info['source']} features, which cvljax cannot make from "
             f"{path}. Give --image a .npy file of features, or the id of an image in the data."
         )
-    return encode_images(task, {image_key(path.name): File(path)})[0]
+    return to_regions(task, {name: File(path)})[0]
 
 
-def _read_features(path: Path, info: dict[str, Any]) -> NDArray[np.float32]:
-    features, width = read_array(File(path)), len(info["mean"])
-    if (
-        features.dtype.kind not in "fiu"
-        or features.ndim != 2
-        or features.shape[1] != width
-        or not features.size
-    ):
-        raise InputError(
-            f"{path} holds {features.dtype} of shape {features.shape}, but the run needs numbers "
-            f"of shape (regions, {width})."
-        )
-    if not np.isfinite(features).all():
-        raise InputError(f"{path} holds NaN or infinity.")
-    return features.astype(np.float32)
-
-
-def _stored(task: "VQA", trained: Trained, questions: list[Question]) -> Regions:
-    """The regions of the questions' images, from the run's data or --images."""
+def _stored(
+    task: "VQA", trained: Trained, questions: list[Question]
+) -> tuple[list[Question], Regions]:
+    """The questions with their images' keys, and the regions from the run's data or --images."""
     if not reads_images(task):
-        return one_blank_region({"": questions})
+        return questions, one_blank_region({"": questions})
     if (root := task.images or trained.data) is None:
-        regions = read(task, None, for_training=False)[1]
-        if missing := [q.image for q in questions if q.image not in regions.index]:
+        regions = read(task, None, trained.info)[1]
+        found = ImageIndex(regions.index).match(q.image for q in questions).by_name()
+        if missing := [q.image for q in questions if q.image not in found]:
             last = len(regions.index) - 1
             raise InputError(f"The generated images are 0 to {last}, which {missing[0]} is not.")
-        return regions
+        return questions, dataclasses.replace(regions, index=found)
     if not root.exists():
         raise InputError(f"{root} does not exist. Say where the images are now, with --images.")
-    with find_files(root) as files:
-        regions, source = read_regions(task, root, files, {"": questions})
+    with open_data(root) as reading:
+        questions, images = vqa.look_up(reading, questions, features=wants_features(trained.info))
+        regions, source = to_regions(task, images)
+    for note in reading.notes:
+        say(note)
     require_same_regions(trained.info, source, regions.width, root)
-    return regions
+    return questions, regions

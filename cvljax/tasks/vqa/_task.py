@@ -13,11 +13,13 @@ from jax import Array
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
+from cvljax.data.text import TokenizerName
 from cvljax.report import Section
+from cvljax.tasks._data_settings import NaturalSettings, TableSettings
 from cvljax.tasks._interventions import InterventionSettings, check_interventions, first_state
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
-from cvljax.tasks.vqa import _audit, _data, _explain, _loss, _predict
+from cvljax.tasks.vqa import _audit, _data, _explain, _groups, _loss, _predict
 from cvljax.tasks.vqa._methods import METHODS, check_method
 from cvljax.tasks.vqa._model import Model
 from cvljax.train import Data, Output, Step, Trained
@@ -49,7 +51,7 @@ _PAPER = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class VQA(OptimizerSettings, InterventionSettings):
+class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSettings):
     """Answer questions about images without leaning on the question alone."""
 
     name: ClassVar[str] = "vqa"
@@ -102,7 +104,7 @@ class VQA(OptimizerSettings, InterventionSettings):
 
     # The data.
     images: Path | None = None
-    """A folder or zip with the images or the bottom-up TSV, if they are not under --data."""
+    """A folder or zip with the images or their region features, if they are not under --data."""
     encoder: Literal["resnet18", "scratch"] = "resnet18"
     """How plain images become regions: a pretrained ResNet-18, or a small trained encoder."""
     weights: Path | None = None
@@ -115,6 +117,10 @@ class VQA(OptimizerSettings, InterventionSettings):
     """The share of the training images for a val or test split that the files lack."""
     regroup: bool = False
     """Pool the given splits and make new ones that share no image."""
+    group_by: tuple[str, ...] = dataclasses.field(default=(), metadata={"movable": True})
+    """Columns of the table, by each of whose values the accuracy is reported too."""
+    tokenizer: TokenizerName = dataclasses.field(default="unicode", metadata={"absent": "legacy"})
+    """How questions are split into words. legacy is for runs stored without this setting."""
     max_words: int = 16
     """The words of a question that are read. A note counts the questions that are longer."""
     min_word_count: int = 2
@@ -215,9 +221,10 @@ class VQA(OptimizerSettings, InterventionSettings):
         return _loss.evaluate(self, model, batch)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        if "val" not in splits:
-            return {}
-        return {_audit.TITLE: _audit.audit_rows(model, splits["val"], self.batch_size)}
+        tables = _groups.accuracy_tables(self, model, splits)
+        if "val" in splits:
+            tables[_audit.TITLE] = _audit.audit_rows(model, splits["val"], self.batch_size)
+        return tables
 
     def predict(self, trained: Trained, query: _predict.Query) -> Rows:
         return _predict.predict(self, trained, query)

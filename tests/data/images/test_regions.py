@@ -8,8 +8,9 @@ import pytest
 from PIL import Image
 
 from cvljax.data._files import File
+from cvljax.data._reading import Reading
 from cvljax.data.images import decode, to_patches
-from cvljax.data.vqa import _bottom_up
+from cvljax.data.vqa import _features
 from cvljax.data.vqa._scenes import SHAPES, generate_scenes
 from cvljax.train import InputError
 from tests.files import features_of, tsv_line, write_tsv
@@ -22,7 +23,7 @@ def cache(tmp_path, monkeypatch):
 
 
 def read(path):
-    return _bottom_up.read_bottom_up([File(path)])
+    return _features.read_features([File(path)], Reading(path))
 
 
 def test_sizes_come_from_the_file_and_short_images_are_padded(tmp_path):
@@ -47,8 +48,8 @@ def test_variations_give_the_same_store(tmp_path):
 
 
 def test_a_file_is_read_once_unless_it_or_its_store_changes(tmp_path, cache, monkeypatch):
-    path, parsed, parse = tmp_path / "a.tsv", [], _bottom_up._parse
-    monkeypatch.setattr(_bottom_up, "_parse", lambda *args: parsed.append(1) or parse(*args))
+    path, parsed, parse = tmp_path / "a.tsv", [], _features._parse
+    monkeypatch.setattr(_features, "_parse", lambda *args: parsed.append(1) or parse(*args))
     write_tsv(path, [1, 2])
     first = read(path).fingerprint
     assert (read(path).fingerprint, len(parsed)) == (first, 2)

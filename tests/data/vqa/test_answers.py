@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from cvljax.data.text import TOKENIZERS
 from cvljax.data.vqa._answers import accuracy, normalize
 from cvljax.data.vqa._question import Question
 from cvljax.data.vqa._vocabulary import encode, list_answers, list_words
@@ -46,12 +47,25 @@ def test_a_single_answer_is_an_exact_match_of_sets():
     assert accuracy("chair", ["chair, table"]) == 0
 
 
+def test_numbers_compare_by_their_value():
+    for one, other in [("2", "2.0"), ("1,000", "1000"), ("2.50", "2.5"), ("1,2", "2, 1.0")]:
+        assert accuracy(one, [other]) == 1
+    for one, other in [("1,000", "1,000,000"), ("1,000", "1"), ("20", "2.0"), ("1,001", "1")]:
+        assert accuracy(one, [other]) == 0
+
+
 def test_encoding_gives_every_listed_answer_its_official_credit():
     groups = [("2",) * 7 + ("two", "3", "3"), ("3",) * 10, ("b, c",), ("c,b",), ("rare",)]
     questions = [Question("How many?", "1", answers, answers[0], "other", "") for answers in groups]
     answers = list_answers(questions[:4], 1)
     assert answers == ["2", "3", "b, c"]
-    arrays = encode(questions, list_words([q.text for q in questions], 1), answers, width=3)
+    arrays = encode(
+        questions,
+        list_words([q.text for q in questions], 1, TOKENIZERS["unicode"]),
+        answers,
+        3,
+        TOKENIZERS["unicode"],
+    )
     assert arrays["tokens"][0].tolist() == [2, 3, 0]
     credit = np.zeros((5, 3))
     np.add.at(credit, (np.arange(5)[:, None], arrays["answers"]), arrays["scores"])

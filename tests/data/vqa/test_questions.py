@@ -4,25 +4,28 @@ import json
 
 import pytest
 
-from cvljax.data._files import File, find_files
-from cvljax.data.vqa._question import Question
-from cvljax.data.vqa._question_splits import complete_questions, read_listed
-from cvljax.data.vqa._question_table import read_question_table
+from cvljax.data import Selection, open_data
+from cvljax.data.vqa import Question, complete_questions, read_questions
 from cvljax.train import InputError
 from tests.files import vqa_records, write_vqa_cp
 
 TABLE = 'question,answer,image_id\nwhat is it,"cup, pen",image1\nhow many,2,image2\n'
 
 
-def read_splits(folder, files, **options):
-    given, notes = read_listed(folder, files)
-    splits, more = complete_questions(folder, given, **options)
-    return splits, notes + more
+def given(path, **flags):
+    with open_data(path, Selection(**flags)) as reading:
+        return read_questions(reading)
 
 
-def read(folder, regroup=False):
-    with find_files(folder) as files:
-        return read_splits(folder, files, share=0.1, regroup=regroup, for_training=True)
+def read(folder, regroup=False, for_training=True, **flags):
+    with open_data(folder, Selection(**flags)) as reading:
+        options = {"share": 0.1, "regroup": regroup, "for_training": for_training}
+        splits = complete_questions(reading, read_questions(reading), **options)
+    return splits, reading.finish(sizes(splits), "questions")
+
+
+def sizes(splits):
+    return {name: len(each) for name, each in splits.items()}
 
 
 def images(questions):
@@ -32,7 +35,7 @@ def images(questions):
 def test_vqa_cp_gets_a_validation_split_of_unseen_images(tmp_path):
     write_vqa_cp(tmp_path)
     splits, _ = read(tmp_path)
-    assert {name: len(each) for name, each in splits.items()} == {"train": 54, "val": 6, "test": 20}
+    assert sizes(splits) == {"train": 54, "val": 6, "test": 20}
     assert not images(splits["train"]) & images(splits["val"])
     assert splits["test"][0] == Question(
         "What color is it?", "30", ("red",) * 10, "red", "other", "what color", 300
@@ -118,7 +121,7 @@ def test_cut_short_and_missing_json_files(tmp_path):
 )
 def test_ordinary_variations_of_a_table(tmp_path, text):
     (tmp_path / "q.csv").write_bytes(text.encode())
-    assert read_question_table(File(tmp_path / "q.csv")) == [
+    assert [q._replace(more={}) for q in given(tmp_path)["train"]] == [
         Question("what is it", "image1", ("cup, pen",), "cup, pen", "other", "what is"),
         Question("how many", "image2", ("2",), "2", "number", "how many"),
     ]
@@ -128,13 +131,14 @@ def test_ordinary_variations_of_a_table(tmp_path, text):
     ("content", "message"),
     [
         (TABLE.replace('"', "").encode(), "line 2: 4 fields"),
-        (TABLE[:-8].encode(), "line 3: image_id is missing"),
-        (TABLE.replace(",2,", ",,").encode(), "line 3: answer is empty"),
+        (TABLE[:-8].encode(), "line 3: image is missing"),
+        (TABLE.replace(",2,", ",#N/A,").encode(), "line 3: the answer is #N/A"),
+        (TABLE.replace(",2,", ",#REF!,").encode(), "line 3: the answer is #REF!"),
         (TABLE.replace('pen"', "pen").encode(), "line 2: bad quoting"),
-        (TABLE.replace("image_id", "picture").encode(), "line 1: the header must name"),
+        (TABLE.replace("image_id", "scan").encode(), "the header must name.*--columns image=NAME"),
         (TABLE.replace("many", "mány").encode("latin-1"), "line 3: not UTF-8"),
         (TABLE.encode("utf-16"), "not UTF-8"),
-        (TABLE[:25].encode(), "no questions"),
+        (TABLE[:25].encode(), "no rows"),
     ],
 )
 def test_a_bad_table_is_named(tmp_path, content, message):
@@ -156,7 +160,7 @@ def test_daquar_uses_its_official_split(shared, tmp_path):
 def test_given_splits_that_share_images_are_flagged_and_can_be_regrouped(shared):
     splits, notes = read(shared("data/vqa_v2/with_images"))
     assert [len(each) for each in splits.values()] == [2880, 527, 190]
-    assert notes[0].startswith("254 of 527 val questions")
+    assert notes[4].startswith("254 val questions are about a training image")
     splits, _ = read(shared("data/vqa_v2/with_images"), regroup=True)
     assert sum(len(images(each)) for each in splits.values()) == 2401
 
@@ -165,8 +169,64 @@ def test_given_splits_that_share_images_are_flagged_and_can_be_regrouped(shared)
 def test_a_lone_balanced_file_is_the_training_data(tmp_path, for_training):
     rows = [f"why,yes,{image}" for image in range(20)]
     (tmp_path / "vqa_balanced.csv").write_text("\n".join(["question,answer,image_id", *rows]))
-    with find_files(tmp_path) as files:
-        splits, _ = read_splits(
-            tmp_path, files, share=0.1, regroup=False, for_training=for_training
-        )
-    assert {name: len(each) for name, each in splits.items()} == {"train": 16, "val": 2, "test": 2}
+    splits, _ = read(tmp_path, for_training=for_training)
+    assert sizes(splits) == {"train": 16, "val": 2, "test": 2}
+
+
+@pytest.mark.parametrize("name", ["image", "img_name", "image_name", "File Name", "image_path"])
+def test_the_usual_names_of_the_image_column(tmp_path, name):
+    (tmp_path / "q.csv").write_text(TABLE.replace("image_id", name))
+    assert images(given(tmp_path)["train"]) == {"image1", "image2"}
+
+
+def test_columns_of_split_and_type_are_used_and_others_kept(tmp_path):
+    rows = ["question,answer,image,Split,question_type,organ", "why so,yes,a,train,Cause,lung"]
+    (tmp_path / "q.csv").write_text("\n".join([*rows, "why not,no,b,test,,heart"]))
+    [first], [second] = (splits := given(tmp_path)).values()
+    assert list(splits) == ["train", "test"]
+    assert [q.question_type for q in (first, second)] == ["cause", "why not"]
+    assert second.more["organ"] == "heart"
+    assert given(tmp_path, columns=["question_type=organ"])["test"][0].question_type == "heart"
+
+
+@pytest.mark.parametrize(
+    "answers", [["a", "b", "b"], [{"answer": x, "answer_confidence": "yes"} for x in "abb"]]
+)
+def test_a_list_of_answers_as_in_textvqa_and_vizwiz(tmp_path, answers):
+    records = [{"image": "1.jpg", "question": "why", "answers": answers}]
+    (tmp_path / "train_questions.json").write_text(json.dumps({"data": records}))
+    (tmp_path / "test.json").write_text(json.dumps([{"image": "2.jpg", "question": "why"}]))
+    [[question]] = given(tmp_path).values()
+    assert (question.answers, question.consensus) == (("a", "b", "b"), "b")
+
+
+def test_val_serves_as_test_beside_unannotated_test_questions(tmp_path):
+    for split, ids in {"train": range(30), "val": range(30, 40), "test": range(40, 45)}.items():
+        for kind, records in vqa_records(ids).items():
+            (tmp_path / f"{split}_{kind}.json").write_text(json.dumps({kind: records}))
+    (tmp_path / "test_annotations.json").unlink()
+    (tmp_path / "image_info_test2014.json").write_text("{}")
+    splits, notes = read(tmp_path)
+    assert images(splits["test"]) == set(map(str, range(30, 40)))
+    assert notes[2] == "test: 20 questions from val_annotations.json and val_questions.json."
+    assert "Not used: test_questions.json, since it has no annotations file." in notes
+
+
+def test_a_table_beside_official_files_is_a_split_of_its_own(tmp_path):
+    write_vqa_cp(tmp_path)
+    (tmp_path / "val.csv").write_text(TABLE)
+    assert sizes(read(tmp_path)[0]) == {"train": 60, "val": 2, "test": 20}
+    natural = read(tmp_path, natural="val.csv")[0]
+    assert sizes(natural) == {"train": 54, "val": 6, "test": 20, "natural": 2}
+    assert read(tmp_path, regroup=True, natural="val.csv")[0]["natural"] == natural["natural"]
+
+
+def test_slake_as_it_is(shared):
+    splits, notes = read(root := shared("data/slake"), where=["q_lang=en"])
+    assert sizes(splits) == {"train": 4918, "val": 1053, "test": 1061}
+    assert [len(images(each)) for each in splits.values()] == [450, 96, 96]
+    assert any(note.startswith("1 row is left out, since its answer is empty") for note in notes)
+    splits, _ = read(shared("data/slake-cp"), natural="val.json", images=root / "imgs.zip")
+    assert len(splits["train"]) + len(splits["val"]) in (3842, 3843)
+    assert (len(splits["test"]), len(splits["natural"])) == (2137, 1053)
+    assert splits["test"][0].image.endswith("/source")
