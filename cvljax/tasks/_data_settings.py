@@ -25,6 +25,14 @@ class NaturalSettings(Task):
     """A file or folder to score as a further test split, named natural. It chooses nothing."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class GroupSettings(Task):
+    """For the tasks that score each row of a table as right or wrong."""
+
+    group_by: tuple[str, ...] = dataclasses.field(default=(), metadata={"movable": True})
+    """Columns of the table, by each of whose values the accuracy is reported too."""
+
+
 def selection(task: Task) -> Selection:
     """What the task's settings say about its data, for those that it has."""
     names = [field.name for field in dataclasses.fields(Selection)]

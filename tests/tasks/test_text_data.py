@@ -7,7 +7,7 @@ from flax import nnx
 from cvljax.tasks import Parse, Sentiment, TreeNLI
 from cvljax.tasks.text._input import Sentences
 from cvljax.tasks.text._parse import name_relations
-from cvljax.train import Trained
+from cvljax.train import InputError, Trained
 from cvljax.train._batches import load
 from tests import samples
 from tests.data.test_prepared import foreign, library
@@ -43,6 +43,20 @@ def test_predict_gives_back_the_users_text_and_labels(tmp_path):
         (row,) = task.predict(trained, query)
         assert row["text"] == RAW
         assert row["label"] in ("Good", "Bad")
+
+
+def test_accuracy_is_grouped_by_a_further_column(tmp_path):
+    rows = [f"{t},{y},{y[0]}" for t, y in samples.TEXTS]
+    samples.write(tmp_path / "a.csv", ["text,label,Genre", *rows])
+    task = Sentiment(hidden=2, embedding=2, group_by=("Genre",))
+    model, test = untrained(task, tmp_path).model, load(task, tmp_path).splits["test"]
+    model.head.bias[...] = np.float32([0, 99])
+    (table,) = task.tables(model, {"test": test}).values()
+    good = int(test.by_example["label"].sum())
+    found = [(row["value"], row["examples"], row["accuracy"]) for row in table]
+    assert found == [("b", len(test) - good, 0), ("g", good, 100)]
+    with pytest.raises(InputError, match="--group-by year: the columns are genre"):
+        load(Sentiment(group_by=("year",)), tmp_path)
 
 
 def test_a_natural_split_changes_nothing_else(tmp_path):

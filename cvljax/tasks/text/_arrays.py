@@ -1,8 +1,9 @@
 """From sentences to padded arrays, in buckets by length."""
 
+import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,8 +20,11 @@ from cvljax.data.text import (
     sentence_spans,
 )
 from cvljax.tasks._apply import apply
+from cvljax.tasks._data_settings import GroupSettings
+from cvljax.tasks._groups import Cells, accuracy_tables, require_groups
 from cvljax.tasks.text._text import Info, TextSettings
 from cvljax.train import Data, Trained
+from cvljax.train._task import Rows
 
 if TYPE_CHECKING:
     from cvljax.tasks.text._sentiment import Sentiment
@@ -34,13 +38,18 @@ CLUES = 2**13
 _HELD_OUT_BUCKETS = 2
 
 
+@dataclasses.dataclass(frozen=True)
+class Texts(Padded):
+    cells: Sequence[Cells] = ()
+
+
 def encode(
     task: TextSettings,
     examples: Sequence[Example],
     info: Info,
     columns: Columns,
     widths: Any = None,
-) -> Padded:
+) -> Texts:
     ids = {word: index for index, word in enumerate(info["words"])}
     sentences = [sentence for example in examples for sentence in example.sentences]
     by_word, by_example = columns(task, examples, info)
@@ -51,7 +60,8 @@ def encode(
     longest = lengths.max(axis=1)
     widths = choose_widths(longest, _HELD_OUT_BUCKETS) if widths is None else widths
     by_word = {name: np.array(column, np.int32) for name, column in by_word.items()}
-    return Padded(lengths, by_word, by_example, widths[np.searchsorted(widths, longest)])
+    buckets = widths[np.searchsorted(widths, longest)]
+    return Texts(lengths, by_word, by_example, buckets, [example.more for example in examples])
 
 
 def to_data(
@@ -61,6 +71,8 @@ def to_data(
         lengths = [example.length for split in splits for example in split]
         return choose_widths(np.array(lengths), count)
 
+    if isinstance(task, GroupSettings):
+        require_groups(task, (x.more for split in corpus.splits.values() for x in split))
     # The held-out splits share their widths, and so their compilations.
     held_out = [split for name, split in corpus.splits.items() if name != "train"]
     shared, splits = widths(held_out, min(task.buckets, _HELD_OUT_BUCKETS)), {}
@@ -69,6 +81,15 @@ def to_data(
         splits[name] = encode(task, examples, info, columns, own)
     fingerprint = " ".join(split.digest() for split in splits.values())
     return Data(splits, info, fingerprint, corpus.finish(), initial=initial)
+
+
+def _accuracy(task: Any, model: Any, batch: Any) -> Any:
+    return task.evaluate(model, batch, None).metrics["accuracy"]
+
+
+def group_tables(task: GroupSettings, model: Any, splits: Mapping[str, Any]) -> dict[str, Rows]:
+    single = {name: split for name, split in splits.items() if isinstance(split, Texts)}
+    return accuracy_tables(task, _accuracy, model, single, lambda split: split.cells)
 
 
 def apply_to(

@@ -18,9 +18,10 @@ from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest
-from cvljax.tasks._data_settings import selection
+from cvljax.tasks._data_settings import GroupSettings, selection
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
+from cvljax.tasks.text._arrays import group_tables
 from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
     METHODS,
@@ -111,7 +112,7 @@ READER = Reader(_judge, _answer, _row)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeNLI(TreeSettings):
+class TreeNLI(TreeSettings, GroupSettings):
     """Say whether one sentence entails or contradicts another, over the latent trees of both."""
 
     name: ClassVar[str] = "tree-nli"
@@ -162,6 +163,9 @@ class TreeNLI(TreeSettings):
 
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         return tree_output(self, READER, model, batch, None)
+
+    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        return group_tables(self, model, splits)
 
     def predict(self, trained: Trained, query: Query) -> Rows:
         return predict(self, READER, trained, query)

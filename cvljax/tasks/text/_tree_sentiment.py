@@ -16,8 +16,10 @@ from cvljax.data.text import Example
 from cvljax.nn import TreeEncoding
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest
+from cvljax.tasks._data_settings import GroupSettings
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
+from cvljax.tasks.text._arrays import group_tables
 from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
     METHODS,
@@ -60,7 +62,7 @@ READER = Reader(_judge, _answer, _row)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeSentiment(TreeSettings):
+class TreeSentiment(TreeSettings, GroupSettings):
     """Label a sentence, along dependency trees that are never observed."""
 
     name: ClassVar[str] = "tree-sentiment"
@@ -109,6 +111,9 @@ class TreeSentiment(TreeSettings):
 
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         return tree_output(self, READER, model, batch, None)
+
+    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        return group_tables(self, model, splits)
 
     def predict(self, trained: Trained, query: Query) -> Rows:
         return predict(self, READER, trained, query)

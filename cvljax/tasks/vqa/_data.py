@@ -11,12 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data import open_data, plain_name, vqa
+from cvljax.data import open_data, vqa
 from cvljax.data.images import Regions, read_images, to_patches
 from cvljax.data.text import TOKENIZERS, read_vectors, vocabulary_notes
 from cvljax.data.vqa import Question, Splits
 from cvljax.nn._layers import PatchEncoder
 from cvljax.tasks._data_settings import selection
+from cvljax.tasks._groups import Cells, require_groups
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
 from cvljax.train import Data
 
@@ -52,7 +53,7 @@ def reads_images(task: "VQA") -> bool:
 
 def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     splits, regions, source, notes = read(task, path, info)
-    require_columns(task, splits)
+    require_groups(task, map(_cells, vqa.pooled(splits)))
     initial, tokenizer = {}, TOKENIZERS[task.tokenizer]
     images = {
         name: np.array([regions.index[q.image] for q in questions], np.int64)
@@ -93,17 +94,13 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     return Data(examples, info, digest.hexdigest(), notes, initial=initial)
 
 
-def value_of(question: Question, column: str) -> str | None:
+def _cells(question: Question) -> Cells:
     own = {"question_type": question.question_type, "answer_type": question.answer_type}
-    return question.more.get(plain_name(column), own.get(plain_name(column)))
+    return {**own, **question.more}
 
 
-def require_columns(task: "VQA", splits: Splits) -> None:
-    questions = vqa.pooled(splits)
-    for column in task.group_by:
-        if all(value_of(question, column) is None for question in questions):
-            names = dict.fromkeys(("question_type", "answer_type", *questions[0].more))
-            raise InputError(f"--group-by {column}: the columns are {', '.join(names)}.")
+def cells_of(split: Examples) -> list[Cells]:
+    return list(map(_cells, split.questions))
 
 
 def _answers_note(examples: dict[str, Examples], answers: list[str]) -> str:

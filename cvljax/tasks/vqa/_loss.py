@@ -82,3 +82,7 @@ def evaluate(task: "VQA", model: Model, batch: Any) -> Output:
         for index, name in enumerate(ANSWER_TYPES)
     }
     return Output(loss, {"accuracy": 100 * credit, **by_type, **_costs(task, seen)})
+
+
+def accuracy(task: "VQA", model: Model, batch: Any) -> Any:
+    return evaluate(task, model, batch).metrics["accuracy"]

@@ -15,11 +15,12 @@ from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
 from cvljax.data.text import TokenizerName
 from cvljax.report import Section
-from cvljax.tasks._data_settings import NaturalSettings, TableSettings
+from cvljax.tasks._data_settings import GroupSettings, NaturalSettings, TableSettings
+from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._interventions import InterventionSettings, check_interventions, first_state
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
-from cvljax.tasks.vqa import _audit, _data, _explain, _groups, _loss, _predict
+from cvljax.tasks.vqa import _audit, _data, _explain, _loss, _predict
 from cvljax.tasks.vqa._methods import METHODS, check_method
 from cvljax.tasks.vqa._model import Model
 from cvljax.train import Data, Output, Step, Trained
@@ -51,7 +52,7 @@ _PAPER = {
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSettings):
+class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSettings, GroupSettings):
     """Answer questions about images without leaning on the question alone."""
 
     name: ClassVar[str] = "vqa"
@@ -117,8 +118,6 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     """The share of the training images for a val or test split that the files lack."""
     regroup: bool = False
     """Pool the given splits and make new ones that share no image."""
-    group_by: tuple[str, ...] = dataclasses.field(default=(), metadata={"movable": True})
-    """Columns of the table, by each of whose values the accuracy is reported too."""
     tokenizer: TokenizerName = dataclasses.field(default="unicode", metadata={"absent": "legacy"})
     """How questions are split into words. legacy is for runs stored without this setting."""
     max_words: int = 16
@@ -221,7 +220,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         return _loss.evaluate(self, model, batch)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        tables = _groups.accuracy_tables(self, model, splits)
+        tables = accuracy_tables(self, _loss.accuracy, model, splits, _data.cells_of, "questions")
         if "val" in splits:
             tables[_audit.TITLE] = _audit.audit_rows(model, splits["val"], self.batch_size)
         return tables
