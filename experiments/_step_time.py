@@ -9,7 +9,7 @@ from cvljax import train
 from cvljax._io.run_folder import RunFolder
 from cvljax.train._batches import load, training_batches
 from cvljax.train._config import stored_task
-from cvljax.train._record import Record
+from cvljax.train._saving.record import Record
 from cvljax.train._steps import Stepper, make_mesh
 
 

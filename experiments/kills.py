@@ -16,7 +16,7 @@ import tyro
 
 from cvljax import cli
 from cvljax._io.run_folder import RunFolder
-from cvljax.train._checkpoints import Checkpoints
+from cvljax.train._saving.checkpoints import Checkpoints
 from experiments._results import save
 
 # Both methods carry a state of their own. With so many checkpoints, kills often hit one.

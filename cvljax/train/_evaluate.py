@@ -13,9 +13,15 @@ from cvljax._io.terminal import say
 from cvljax.report import Section
 from cvljax.report._page import write_page
 from cvljax.train._batches import load
-from cvljax.train._checkpoints import Checkpoints, Damaged, Position, from_arrays, require_fitting
 from cvljax.train._config import stored_task
 from cvljax.train._hosts import own_copy
+from cvljax.train._saving.checkpoints import (
+    Checkpoints,
+    Damaged,
+    Position,
+    from_arrays,
+    require_fitting,
+)
 from cvljax.train._steps import Stepper, Weights, make_mesh
 from cvljax.train._task import Task, Trained
 

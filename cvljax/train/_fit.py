@@ -12,7 +12,7 @@ from cvljax.train import _hosts
 from cvljax.train._batches import Loaded, load
 from cvljax.train._config import check_settings, fixed_settings, keep_older, open_run
 from cvljax.train._loop import Logging, Loop
-from cvljax.train._record import Record
+from cvljax.train._saving.record import Record
 from cvljax.train._steps import Stepper, make_mesh
 from cvljax.train._task import Task
 

@@ -17,10 +17,10 @@ from cvljax._io.errors import InputError
 from cvljax._io.terminal import progress_bar, say
 from cvljax.train import _hosts
 from cvljax.train._batches import Loaded, one_of_each_shape, training_batches
-from cvljax.train._checkpoints import Position
 from cvljax.train._metrics import Means, Totals
 from cvljax.train._profile import tracing
-from cvljax.train._record import Record
+from cvljax.train._saving.checkpoints import Position
+from cvljax.train._saving.record import Record
 from cvljax.train._steps import Stepper, TrainState, Weights
 
 # The devices may run this many steps ahead of the host's checks.

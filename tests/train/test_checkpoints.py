@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from cvljax import train
-from cvljax.train import _orbax
-from cvljax.train._checkpoints import (
+from cvljax.train._saving import folders
+from cvljax.train._saving.checkpoints import (
     Checkpoint,
     Checkpoints,
     Position,
@@ -52,7 +52,7 @@ def test_any_path(tmp_path, monkeypatch, name):
 def test_a_folder_that_an_earlier_release_left_unmerged(tmp_path, monkeypatch):
     folder = tmp_path / "lr[0.1]"
     with monkeypatch.context() as patch:
-        patch.setattr(_orbax, "_is_plain", lambda folder: True)
+        patch.setattr(folders, "_is_plain", lambda folder: True)
         write(folder)
     # A later Orbax may merge it after all.
     (folder / "1/last/manifest.ocdbt").unlink(missing_ok=True)
@@ -108,7 +108,7 @@ def test_a_full_disk_is_one_error(tmp_path, caplog):
 
 
 def test_a_run_that_could_not_be_saved_is_refused_before_its_first_step(tmp_path, monkeypatch):
-    save = _orbax.save
+    save = folders.save
 
     def lossy(folder, arrays):
         packed = save(folder, arrays)
@@ -116,7 +116,7 @@ def test_a_run_that_could_not_be_saved_is_refused_before_its_first_step(tmp_path
         (folder / "manifest.ocdbt").unlink()
         return packed
 
-    monkeypatch.setattr(_orbax, "save", lossy)
+    monkeypatch.setattr(folders, "save", lossy)
     with pytest.raises(OSError, match=r"cannot be read back.*no checkpoint yet"):
         fit(Toy(), tmp_path, log_every=1)
     assert log(tmp_path) == []

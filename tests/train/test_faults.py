@@ -11,7 +11,7 @@ import pytest
 from cvljax import train
 from cvljax._io.run_folder import RunFolder
 from cvljax.train import InputError
-from cvljax.train._checkpoints import Checkpoints
+from cvljax.train._saving.checkpoints import Checkpoints
 from tests.runs import finish, fit, log, snapshot, start, weights
 from tests.toy import Killed, Toy
 

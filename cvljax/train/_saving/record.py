@@ -11,7 +11,7 @@ from cvljax._io.run_folder import RunFolder
 from cvljax._io.storage import cause_of, clear_leftovers
 from cvljax._io.terminal import say
 from cvljax.train import _hosts
-from cvljax.train._checkpoints import (
+from cvljax.train._saving.checkpoints import (
     Checkpoint,
     Checkpoints,
     Position,
@@ -20,8 +20,8 @@ from cvljax.train._checkpoints import (
     split_parts,
     to_arrays,
 )
+from cvljax.train._saving.tensorboard import Events
 from cvljax.train._steps import TrainState, Weights
-from cvljax.train._tensorboard import Events
 
 T = TypeVar("T")
 

@@ -14,8 +14,8 @@ import numpy as np
 from cvljax._core.arrays import is_key
 from cvljax._io.errors import InputError, first_line
 from cvljax._io.storage import discard, is_out_of_room, scratch_for, staged
-from cvljax.train import _orbax
-from cvljax.train._orbax import Arrays
+from cvljax.train._saving import folders
+from cvljax.train._saving.folders import Arrays
 from cvljax.train._steps import TrainState, Weights, leaf_name, replicate
 
 PARTS = ("last", "best", "training")
@@ -115,7 +115,7 @@ def _read(folder: Path, names: tuple[str, ...]) -> Checkpoint:
     try:
         found = json.loads((folder / _INDEX).read_bytes())
         packed = found.get("packed", {})
-        found |= {name: _orbax.restore(folder / name, packed.get(name, {})) for name in names}
+        found |= {name: folders.restore(folder / name, packed.get(name, {})) for name in names}
         for name in ("position", *names):
             if _checksum(found[name]) != found["checksums"][name]:
                 raise ValueError(f"the checksum of {name} differs.")
@@ -131,7 +131,7 @@ def _write(folder: Path, checkpoint: Checkpoint) -> None:
     position = dataclasses.asdict(checkpoint.position)
     sums = {k: _checksum(v) for k, v in {"position": position, **checkpoint.parts}.items()}
     folder.mkdir()
-    packed = {name: _orbax.save(folder / name, part) for name, part in checkpoint.parts.items()}
+    packed = {name: folders.save(folder / name, part) for name, part in checkpoint.parts.items()}
     index = {"position": position, "checksums": sums, "packed": packed}
     (folder / _INDEX).write_text(json.dumps(index))
     try:

@@ -1,0 +1,1 @@
+"""What a run in training writes and reads back: checkpoints and logs."""
