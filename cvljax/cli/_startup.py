@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import warnings
 
 import jax
 
@@ -27,6 +28,8 @@ def keep_compilations() -> None:
     if os.access(folder, os.W_OK):
         jax.config.update("jax_compilation_cache_dir", os.fspath(folder))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+        # On a full disk JAX warns of each entry, which would bury the one message that matters.
+        warnings.filterwarnings("ignore", "Error (writing|reading) persistent compilation cache")
 
 
 def join_processes(coordinator: str | None, count: int | None, index: int | None) -> None:

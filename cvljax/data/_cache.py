@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
-from cvljax._io.storage import cache_folder, discard, locked, staged
+from cvljax._io.storage import cache_folder, cause_of, discard, is_out_of_room, locked, staged
 
 T = TypeVar("T")
 
@@ -28,11 +28,19 @@ def cached(
 
     if found := existing():
         return found[0]
-    with locked(folder.with_suffix(".lock")):
-        # Another process may have written it while this one waited.
-        if found := existing():
-            return found[0]
-        discard(folder)
-        with staged(folder) as partial:
-            write(partial)
+    try:
+        with locked(folder.with_suffix(".lock")):
+            # Another process may have written it while this one waited.
+            if found := existing():
+                return found[0]
+            discard(folder)
+            with staged(folder) as partial:
+                write(partial)
+    except OSError as error:
+        if not is_out_of_room(error):
+            raise
+        raise OSError(
+            f"The cache {cache_folder()} cannot be written: {cause_of(error)}. Make room, or name "
+            "another folder in CVLJAX_CACHE."
+        ) from None
     return read(folder)

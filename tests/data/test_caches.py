@@ -1,3 +1,4 @@
+import errno
 import os
 import shutil
 
@@ -58,3 +59,13 @@ def test_a_half_written_cache_is_never_used(cache):
     (cache / "as killed").rename(leftovers[0])
     assert write("whole") == write("not needed") == "whole"
     assert not leftovers[0].exists()
+
+
+def test_a_full_disk_names_the_cache(cache):
+    def write(folder):
+        folder.mkdir()
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with pytest.raises(OSError, match=r"cache cannot be written: the disk is full.*CVLJAX_CACHE"):
+        cached("pixels", [], write, os.listdir)
+    assert not [path for path in (cache / "pixels").iterdir() if path.is_dir()]

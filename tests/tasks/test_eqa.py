@@ -173,3 +173,10 @@ def test_a_split_column_other_names_a_filter_and_a_natural_file(corridor):
     assert data.notes[0] == "train: 4 episodes from all.json."
     assert data.notes[-1].startswith("Not used: e0.npy")
     assert data.splits["natural"][np.arange(2)]["views"][:, -1].min() == 255
+
+
+def test_questions_in_any_script(corridor):
+    table = corridor / "episodes.jsonl"
+    table.write_text(table.read_text().replace("Where is <it>?", "灯在哪里"), "utf-8")
+    assert load(EQA(**SMALL), corridor).info["words"][2:] == sorted("灯在哪里")
+    assert load(EQA(tokenizer="legacy", **SMALL), corridor).info["words"][2:] == ["灯在哪里"]

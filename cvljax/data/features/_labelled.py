@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
+from cvljax.data.images import one_spelling
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +30,7 @@ def join(parts: Sequence[Labelled], place: object) -> Labelled:
     if len(parts) == 1:
         return parts[0]
     features = np.concatenate([part.features for part in parts])
-    return Labelled(features, np.concatenate([part.labels for part in parts]))
+    return _merged(features, np.concatenate([part.labels for part in parts]))
 
 
 def pair(features: NDArray[Any], source: object, labels: NDArray[Any], names: object) -> Labelled:
@@ -59,4 +60,10 @@ def pair(features: NDArray[Any], source: object, labels: NDArray[Any], names: ob
         raise InputError(f"{names} must hold text or numbers, not {labels.dtype}.")
     if labels.dtype.kind == "S":
         labels = np.char.decode(labels, "latin-1")
-    return Labelled(features, np.char.lower(np.char.strip(labels.astype(str))))
+    return _merged(features, np.char.lower(np.char.strip(labels.astype(str))))
+
+
+def _merged(features: NDArray[np.float32], labels: NDArray[np.str_]) -> Labelled:
+    names, places = np.unique(labels, return_inverse=True)
+    spelling = one_spelling(names.tolist())
+    return Labelled(features, np.array([spelling[name] for name in names], np.str_)[places])

@@ -1,6 +1,12 @@
 """Pictures, with or without a class."""
 
-from cvljax.data.images._classed import Classed, Stored, describe_classes, store_pixels
+from cvljax.data.images._classed import (
+    Classed,
+    Stored,
+    describe_classes,
+    one_spelling,
+    store_pixels,
+)
 from cvljax.data.images._decoding import Pixels, Source, decode, is_image, without_suffix
 from cvljax.data.images._digits import generate_digits
 from cvljax.data.images._grids import Encoder, read_images, to_patches
@@ -32,6 +38,7 @@ __all__ = [
     "image_feature",
     "image_key",
     "is_image",
+    "one_spelling",
     "read_classed",
     "read_grey",
     "read_images",

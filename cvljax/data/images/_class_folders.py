@@ -11,7 +11,7 @@ from cvljax._io.errors import InputError
 from cvljax.data._files import File
 from cvljax.data._reading import Reading
 from cvljax.data._split_names import mention
-from cvljax.data.images._classed import SPLITS, Classed
+from cvljax.data.images._classed import SPLITS, Classed, one_spelling
 from cvljax.data.images._decoding import is_image
 from cvljax.data.images._identity import ARCHIVE
 
@@ -26,12 +26,12 @@ def read_class_folders(reading: Reading, files: Sequence[File]) -> Classed | Non
     if not (pictures := list(filter(is_image, files))):
         return None
     groups = _labelled(reading, pictures)
-    folders = {reading.path_of(file)[-2].lower() for own in groups.values() for file in own}
+    folders = one_spelling(reading.path_of(f)[-2].lower() for own in groups.values() for f in own)
 
     def class_of(file: File) -> str:
         """cats.zip beside cats is that class again."""
         name = reading.path_of(file)[-2].lower()
-        return unpacked if (unpacked := ARCHIVE.sub("", name)) in folders else name
+        return folders.get(ARCHIVE.sub("", name), folders[name])
 
     copies: dict[tuple[str, str, str], list[File]] = collections.defaultdict(list)
     for split, own in groups.items():

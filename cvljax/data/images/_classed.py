@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,13 @@ class Classed:
         """Each image's split and class by name, in `order`."""
         splits, labels = self.splits[self.order], self.labels[self.order]
         return np.array(SPLITS)[splits], np.array(self.classes)[labels]
+
+
+def one_spelling(names: Iterable[str]) -> dict[str, str]:
+    """For each name, the same one of all that differ from it only in how accents are composed."""
+    composed = {name: unicodedata.normalize("NFC", name) for name in sorted(set(names))}
+    chosen = {form: name for name, form in composed.items()}
+    return {name: chosen[form] for name, form in composed.items()}
 
 
 def describe_classes(classes: Sequence[str], unit: str = "classes") -> str:

@@ -7,20 +7,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from cvljax.data.text import TOKENIZERS, Tokenizer
+from cvljax.data.text import Tokenizer
 from cvljax.data.vqa._answers import accuracy, as_set, normalize
 from cvljax.data.vqa._question import ANSWER_TYPES, Question
 
 PADDING, UNKNOWN = 0, 1
-_LEGACY = TOKENIZERS["legacy"]
 
 
-def list_words(texts: Sequence[str], min_count: int, tokenizer: Tokenizer = _LEGACY) -> list[str]:
+def list_words(texts: Sequence[str], min_count: int, tokenizer: Tokenizer) -> list[str]:
     counts = collections.Counter(word for text in texts for word in tokenizer.words(text))
     return ["<padding>", "<unknown>", *sorted(w for w in counts if counts[w] >= min_count)]
-
-
-tokenize = _LEGACY.words
 
 
 def list_answers(questions: Sequence[Question], min_count: int) -> list[str]:
@@ -37,7 +33,7 @@ def list_answers(questions: Sequence[Question], min_count: int) -> list[str]:
 
 
 def encode_words(
-    texts: Sequence[str], words: Sequence[str], width: int, tokenizer: Tokenizer = _LEGACY
+    texts: Sequence[str], words: Sequence[str], width: int, tokenizer: Tokenizer
 ) -> NDArray[np.int32]:
     word_ids = {word: index for index, word in enumerate(words)}
     tokens = np.full((len(texts), width), PADDING, np.int32)

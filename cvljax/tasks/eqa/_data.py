@@ -14,7 +14,8 @@ from cvljax._io.errors import InputError
 from cvljax._io.importing import import_named
 from cvljax.data import GENERATED, Reading, choose_widths, open_data
 from cvljax.data.episodes import Episode, Recorded, complete_episodes, fit_views, read_episodes
-from cvljax.data.vqa._vocabulary import encode_words, list_words, tokenize
+from cvljax.data.text import TOKENIZERS, vocabulary_notes
+from cvljax.data.vqa import encode_words, list_words
 from cvljax.embodied import Environment, Houses
 from cvljax.tasks._data_settings import selection
 from cvljax.train import Data
@@ -38,10 +39,10 @@ class Source:
 class Episodes:
     """A `Split` whose examples are episodes from some first step on. Padding's action is -1."""
 
-    def __init__(self, source: Source, words: Sequence[str], buckets: int, *, ends: bool) -> None:
-        self.source, episodes = source, source.episodes
-        questions = [episode.question for episode in episodes]
-        self.tokens = encode_words(questions, words, max(len(tokenize(q)) for q in questions) or 1)
+    def __init__(
+        self, source: Source, tokens: NDArray[np.int32], buckets: int, *, ends: bool
+    ) -> None:
+        self.source, self.tokens, episodes = source, tokens, source.episodes
         lengths = np.array([len(episode.actions) for episode in episodes])
         self._rows, self._first = np.arange(len(episodes)), np.zeros(len(episodes), int)
         if ends:
@@ -70,21 +71,36 @@ class Episodes:
 def load(task: "EQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     sources, reading = find_sources(task, path, info)
     views, notes = next(iter(sources.values())).fingerprint, reading.notes
+    tokenizer = TOKENIZERS[task.tokenizer]
     if info is None:
         questions = [episode.question for episode in sources["train"].episodes]
-        info = {"words": list_words(questions, 1), "views": views}
+        info = {"words": list_words(questions, 1, tokenizer), "views": views}
         info["houses"] = sorted({episode.house for episode in sources["train"].episodes})
     splits, digest = {}, hashlib.sha256(views.encode())
     for name, source in sources.items():
         buckets = task.buckets if name == "train" else 1
-        splits[name] = Episodes(source, info["words"], buckets, ends=name == "train")
+        tokens = encode_questions(task, source.episodes, info)
+        splits[name] = Episodes(source, tokens, buckets, ends=name == "train")
         digest.update(repr([(e.name, e.question, e.actions) for e in source.episodes]).encode())
         digest.update(source.fingerprint.encode() * (source.fingerprint != views))
         notes += _try_environment(task, name, source) if name != "train" else ()
+    asked = {
+        name: [word for each in source.episodes for word in tokenizer.words(each.question)]
+        for name, source in sources.items()
+    }
+    notes += vocabulary_notes(asked, info["words"])
     houses = (f"{len({e.house for e in s.episodes}):,} for {name}" for name, s in sources.items())
     notes.append(f"Houses: {', '.join(houses)}.")
     sizes = {name: len(source.episodes) for name, source in sources.items()}
     return Data(splits, info, digest.hexdigest(), reading.finish(sizes, "episodes"))
+
+
+def encode_questions(
+    task: "EQA", episodes: Sequence[Episode], info: dict[str, Any]
+) -> NDArray[np.int32]:
+    tokenizer, questions = TOKENIZERS[task.tokenizer], [each.question for each in episodes]
+    width = max(len(tokenizer.words(question)) for question in questions)
+    return encode_words(questions, info["words"], width or 1, tokenizer)
 
 
 def generate(task: "EQA", name: str) -> Source:

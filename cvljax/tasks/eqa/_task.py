@@ -17,6 +17,7 @@ from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
 from cvljax.data.episodes import ACTIONS
+from cvljax.data.text import TokenizerName
 from cvljax.report import Section
 from cvljax.tasks._data_settings import NaturalSettings, TableSettings
 from cvljax.tasks._interventions import (
@@ -101,6 +102,8 @@ class EQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     # The data.
     simulator: str = dataclasses.field(default="", metadata={"movable": True})
     """With --data: my_module:make, where make() gives a cvljax.embodied.Environment."""
+    tokenizer: TokenizerName = dataclasses.field(default="unicode", metadata={"absent": "legacy"})
+    """How questions are split into words. legacy is for runs stored without this setting."""
     distances: tuple[int, ...] = (10, 30, 50)
     """In evaluation, how many steps before an episode's end the agent starts."""
     view_size: int = 32

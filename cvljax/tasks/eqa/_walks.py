@@ -17,13 +17,20 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax.data.episodes import ACTIONS, STOP, Episode
-from cvljax.data.vqa._vocabulary import encode_words, tokenize
+from cvljax.data.text import TOKENIZERS
 from cvljax.embodied import Environment
 from cvljax.embodied._environment import Agents, Walk, walk
 from cvljax.report import Section
 from cvljax.report._walks import draw_walk
 from cvljax.tasks._apply import warn_of_unknown_words
-from cvljax.tasks.eqa._data import Episodes, Source, find_sources, generate, render
+from cvljax.tasks.eqa._data import (
+    Episodes,
+    Source,
+    encode_questions,
+    find_sources,
+    generate,
+    render,
+)
 from cvljax.tasks.eqa._navigator import Navigator
 from cvljax.train import Trained
 from cvljax.train._task import Rows
@@ -154,9 +161,8 @@ def _try(
     task: "EQA", trained: Trained, query: Query, source: Source, episode: Episode
 ) -> tuple[dict[str, Any], Sequence[Any], NDArray[np.uint8]]:
     """The row of `predict`, the states and the views."""
-    width = len(tokenize(episode.question)) or 1
-    tokens = encode_words([episode.question], trained.info["words"], width)
-    warn_of_unknown_words(tokenize(episode.question), trained.info)
+    tokens = encode_questions(task, [episode], trained.info)
+    warn_of_unknown_words(TOKENIZERS[task.tokenizer].words(episode.question), trained.info)
     first = len(episode.actions) - 1 - query.away
     row: dict[str, Any] = {"episode": episode.name, "question": episode.question}
     if (environment := source.environment) is None:

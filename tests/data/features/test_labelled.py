@@ -75,6 +75,11 @@ def write_split_column(folder):
     (folder / "labels.csv").write_text("\n".join(["Animal class,split,good", *rows]))
 
 
+def write_accents(folder):
+    names = np.array(["ant", "b\xe9e", "cat", "dog", "ant", "be\u0301e", "cat", "dog"])
+    np.save(write_npy(folder) / "y_test.npy", names)
+
+
 def write_parts(folder):
     for name in (write_npy(folder) / "X_train.npy", folder / "y_train.npy"):
         for number, part in enumerate(np.split(np.load(name), 10), 1):
@@ -95,6 +100,7 @@ def write_npz(folder):
         write_tables,
         write_npz,
         write_parts,
+        write_accents,
         write_split_column,
         lambda folder: write_published(folder, python_2_pickle),
         *(

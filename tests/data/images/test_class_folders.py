@@ -109,3 +109,8 @@ def test_a_natural_folder_changes_no_other_split(tmp_path):
     assert (sizes, data.info) == ([16, 2, 2, 3], before.info)
     assert data.splits["natural"][np.arange(3)]["label"].tolist() == [1, 1, 1]
     assert "natural: 3 images from train_wild/dog/0.png" in notes
+
+
+def test_a_class_is_one_however_its_accent_is_composed(tmp_path):
+    write(tmp_path, 3, "train/caf\xe9", "train/tea", "test/cafe\u0301")
+    assert load(tmp_path)[2].info["labels"] == ["caf\xe9", "tea"]
