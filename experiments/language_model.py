@@ -17,6 +17,7 @@ from cvljax import train
 from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
 from cvljax.data._files import File, find_files, only
+from cvljax.data._split_names import split_of
 from cvljax.data.text._conllu import is_conllu, read_blocks
 from cvljax.nn import SparseExperts, SparseMultiHeadAttention
 from experiments import _table
@@ -26,7 +27,7 @@ _TEXT = "# text = "
 
 def read_text(files: list[File], split: str) -> np.ndarray:
     """The bytes of a split's sentences, one on each line."""
-    files = [file for file in files if is_conllu(file) and file.split == split]
+    files = [file for file in files if is_conllu(file) and split_of(file.name) == split]
     blocks = read_blocks(only(files, f"the {split} split")) if files else ()
     lines = (line for block in blocks for line in block.lines if isinstance(line, str))
     text = "\n".join(line.removeprefix(_TEXT) for line in lines if line.startswith(_TEXT))

@@ -20,7 +20,6 @@ from cvljax._io.errors import InputError
 from cvljax.data import _limits
 from cvljax.data._archives import FORMAT_ERRORS, is_tar, unpack
 from cvljax.data._cache import cached
-from cvljax.data._split_names import split_of as split_of
 
 _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
     b"\x1f\x8b": gzip.open,
@@ -54,10 +53,6 @@ class File:
         status = self.path.stat()
         times = f"{status.st_mtime_ns} {status.st_ctime_ns}"
         return f"{self.path.resolve()} {self.member} {status.st_size} {times}"
-
-    @property
-    def split(self) -> str | None:
-        return split_of(self.name)
 
     def _failure(self, error: Exception) -> InputError:
         cause = "it is cut short" if isinstance(error, EOFError) else error

@@ -11,7 +11,6 @@ from typing import TypeVar
 from cvljax._io.errors import InputError
 from cvljax.data import _split_names as names
 from cvljax.data._files import File, find_files, only, rivals
-from cvljax.data._hold_out import OVERLAP, complete_splits
 
 S = TypeVar("S", bound=Sized)
 
@@ -227,18 +226,34 @@ class Reading:
         splits: dict[str, S],
         hold_out: Callable[[S], tuple[S, S]],
         count_shared: Callable[[S, S], int],
-        overlap: str = OVERLAP,
+        overlap: str = "examples are in the training split too",
         *,
         keep_val: bool = False,
     ) -> None:
-        """Add the splits that the files lack; see `complete_splits`."""
+        """Add val and test where the files lack them, and put the splits in order.
+
+        Args:
+            splits: The given ones. They are changed in place.
+            hold_out: From the training split, gives the rest and a held-out part.
+            count_shared: How many examples of a split are in the training split.
+            overlap: What those examples are, for a note.
+            keep_val: Whether a given val split stays val when there is no test data.
+        """
         self.check()
-        given = set(splits)
-        self.notes += complete_splits(splits, hold_out, count_shared, overlap, keep_val=keep_val)
-        made = [name for name in splits if name not in given]
-        if "test" in made and "val" in given and not keep_val:
-            self.sources["test"], made = self._source("val"), ["val"]
-        self.sources |= dict.fromkeys(made, "the training data")
+        if "train" not in splits:
+            return
+        if "test" not in splits and "val" in splits and not keep_val:
+            splits["test"], self.sources["test"] = splits.pop("val"), self._source("val")
+            self.notes.append("With no test data, the given validation split serves as test.")
+        for name in [name for name in splits if name != "train"]:
+            if shared := count_shared(splits[name], splits["train"]):
+                self.notes.append(f"{shared:,} {name} {overlap}.")
+        for name in ("test", "val"):
+            if name not in splits:
+                splits["train"], splits[name] = hold_out(splits["train"])
+                self.sources[name] = "the training data"
+        for name in dict.fromkeys(("train", "val", "test", *splits)):
+            splits[name] = splits.pop(name)
 
     def _source(self, split: str) -> str:
         # A lone file that a stored run is tested on was read as train.

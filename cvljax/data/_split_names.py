@@ -2,6 +2,7 @@
 
 import functools
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from pathlib import PurePath
 
@@ -29,7 +30,8 @@ def words(name: str) -> list[str]:
 def mention(name: str) -> str | None:
     """As `split_of`, but eval stays apart, since its meaning depends on the other splits."""
     found: list[str | None] = []
-    for run in re.findall(r"[A-Za-z]+", re.sub(r"(?i)(h[oe]ld)[-_ ]out", r"\1out", name)):
+    name = re.sub(r"(?i)(h[oe]ld)[-_ ]out", r"\1out", unicodedata.normalize("NFKC", name))
+    for run in re.findall(r"[A-Za-z]+", name):
         if whole := _WORD.fullmatch(run.lower()):
             found.append(whole.lastgroup)
         else:

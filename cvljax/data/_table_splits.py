@@ -2,6 +2,7 @@
 
 import collections
 import re
+import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from cvljax._io.errors import InputError
@@ -109,7 +110,7 @@ def read_tables(
 
 
 def _value(cell: object) -> str:
-    return plain_number(str(cell).strip().casefold())
+    return plain_number(unicodedata.normalize("NFKC", str(cell)).strip().casefold())
 
 
 def _matching(reading: Reading, file: File, columns: Columns) -> Iterator[tuple[str, Cells]]:

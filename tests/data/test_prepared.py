@@ -85,6 +85,18 @@ def test_other_peoples_texts_with_an_unlabelled_test_split(tmp_path, file_format
     assert any("1 records have no label" in note for note in data.notes)
 
 
+@pytest.mark.parametrize("tfrecord", [False, True])
+def test_a_split_in_two_parts_as_in_multi_nli(tmp_path, tfrecord):
+    rows = [{"text": text, "label": label} for text, label in TEXTS]
+    splits = {"validation_matched": rows[:3], "validation_mismatched": rows[3:5], "extra": rows[:1]}
+    features = {"text": library().features.Text(), "label": library().features.Text()}
+    foreign(tmp_path, features, {"train": rows, **splits})
+    data = load(tasks.Sentiment(), as_tfrecord(tmp_path) if tfrecord else tmp_path)
+    assert len(data.splits["test"]) == 5
+    assert data.notes[2].endswith("split validation_matched+validation_mismatched.")
+    assert any(note.startswith("Not used: the split extra") for note in data.notes)
+
+
 def masked_crc32c(content):
     crc = 0xFFFFFFFF
     for byte in content:

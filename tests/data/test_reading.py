@@ -183,7 +183,7 @@ def test_everything_is_accounted_for(tmp_path):
     ]
 
 
-MARKED = "text,label,Split\na,pos,Train\nb,pos,dev\nc,pos,TEST\nd,pos,unsup"
+MARKED = "text,label,Split\na,pos,\uff34rain\nb,pos,dev\nc,pos,TEST\nd,pos,unsup"
 
 
 def test_a_split_column(tmp_path):

@@ -61,6 +61,12 @@ def test_a_run_on_stored_features(tmp_path, capsys):
         for each in records["annotations"]
     ]
 
+    (asked := tmp_path / "new.csv").write_text("img_name,question\n33.jpg,What color is it?")
+    capsys.readouterr()
+    assert main(["predict", run, "--questions", str(asked), "--json"]) == 0
+    [row] = json.loads(capsys.readouterr().out)
+    assert (row["image"], row["answer"], row["probability"] > 0.5) == ("33.jpg", "blue", True)
+
     np.save(tmp_path / "wide.npy", np.zeros((2, 6)))
     Image.new("RGB", (8, 8)).save(tmp_path / "photo.png")
     for flags, message in [

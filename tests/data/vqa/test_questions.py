@@ -160,7 +160,7 @@ def test_daquar_uses_its_official_split(shared, tmp_path):
 def test_given_splits_that_share_images_are_flagged_and_can_be_regrouped(shared):
     splits, notes = read(shared("data/vqa_v2/with_images"))
     assert [len(each) for each in splits.values()] == [2880, 527, 190]
-    assert notes[4].startswith("254 val questions are about a training image")
+    assert notes[3].startswith("254 val questions are about a training image")
     splits, _ = read(shared("data/vqa_v2/with_images"), regroup=True)
     assert sum(len(images(each)) for each in splits.values()) == 2401
 
