@@ -82,7 +82,7 @@ def write_page(title: str, sections: Sequence[Section], path: Path) -> None:
 
 def _render(template: str, path: Path, **values: Any) -> None:
     templates = jinja2.Environment(
-        loader=jinja2.PackageLoader("cvljax.report", "."),
+        loader=jinja2.PackageLoader("cvljax.report"),
         autoescape=True,
         trim_blocks=True,
         lstrip_blocks=True,
