@@ -26,6 +26,10 @@ CORE = re.compile(
     r"tests/((simplex|structures|solvers|latent|counterfactual|testing)/"
     r"|test_(core_rules|export|sharding))"
 )
+# The part of the core whose rounding or speed rests on the machine code. The rest composes it.
+KERNELS = re.compile(
+    r"tests/((simplex|structures|solvers)/|latent/test_expectation|test_core_rules)"
+)
 
 
 def in_core(item):
@@ -34,8 +38,9 @@ def in_core(item):
 
 def settings(item):
     """How a CPU would optimise an accelerator's code matters to nobody, and takes long."""
-    foreign = jax.default_backend() == "cpu" and bool(item.get_closest_marker("in_step"))
-    return in_core(item), in_core(item) and not foreign
+    foreign = bool(item.get_closest_marker("in_step"))
+    tuned = jax.default_backend() != "cpu" or (bool(KERNELS.match(item.nodeid)) and not foreign)
+    return in_core(item), in_core(item) and tuned
 
 
 def pytest_configure(config):
@@ -63,16 +68,18 @@ def pytest_collection_modifyitems(items):
 
 
 def use_settings(strict, optimised):
-    """The core is tested as it is compiled for users, and with no implicit rank promotion.
+    """The core allows no implicit rank promotion, and its kernels are compiled as for users.
 
     The other tests spend their time compiling, not running, so they and the processes that they
-    start skip XLA's optimisations and use its older emitters, which compile in half the time.
+    start skip LLVM's optimisations and use XLA's older emitters, which compile in half the time.
     """
     jax.config.update("jax_numpy_rank_promotion", "raise" if strict else "allow")
     flags = XLA_FLAGS
     # Later versions have dropped the older emitters, and XLA aborts on a flag that it lacks.
     if jax.__version_info__ < (0, 11):
         flags += f" --xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(optimised).lower()}"
+        # The workers keep every core busy, so compiling a program in parts only adds work.
+        flags += " --xla_cpu_parallel_codegen_split_count=1"
     wanted = {"XLA_FLAGS": flags, "JAX_DISABLE_MOST_OPTIMIZATIONS": str(not optimised)}
     if not wanted.items() <= os.environ.items():
         os.environ.update(wanted)
