@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data._reading import Reading
+from cvljax.data._reading import NATURAL, Reading
 from cvljax.data._tfds.prepared import LABEL, Content, Feature, Prepared, library, open_prepared
 from cvljax.data.features._labelled import Labelled, pair
 from cvljax.data.features._npy import read_npy
@@ -24,7 +24,10 @@ def read_features(reading: Reading) -> dict[str, Labelled]:
 
 
 def _from_files(reading: Reading) -> dict[str, Labelled]:
-    return read_vgg_features(reading) or read_npy(reading)
+    if (published := read_vgg_features(reading)).keys() - {NATURAL}:
+        arrays = (f for f in reading.files if f.name.endswith(".npy") and f not in reading.natural)
+        reading.skip(arrays, "the published features are read")
+    return read_npy(reading) | published
 
 
 def _example(features: NDArray[np.float32], label: object) -> dict[str, object]:

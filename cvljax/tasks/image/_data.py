@@ -74,6 +74,10 @@ def load_images(
         return rest, held
 
     reading.complete(rows, hold_out, lambda x, y: int(store.copies(x, store.digests[y]).sum()))
+    if info is not None and info["data"] != store.fingerprint:
+        for name in sorted(rows.keys() - {"train"}):
+            if count := store.copies(rows[name], _trained_on(info)).sum():
+                reading.notes.append(f"Warning: the run was trained on {count:,} {name} images.")
     if info is None:
         trained_on = base64.b64encode(store.digests[rows["train"]].data).decode()
         info = {"labels": classes, "data": store.fingerprint, "trained_on": trained_on}
@@ -89,8 +93,12 @@ def load_images(
     return Data(splits, info, fingerprint, reading.finish(sizes, "images"))
 
 
+def _trained_on(info: dict[str, Any]) -> NDArray[np.uint64]:
+    return np.frombuffer(base64.b64decode(info["trained_on"]), "<u8")
+
+
 def _unseen(reading: Reading, store: Stored, rows: Rows, info: dict[str, Any]) -> Rows:
-    trained = store.copies(rows, np.frombuffer(base64.b64decode(info["trained_on"]), "<u8"))
+    trained = store.copies(rows, _trained_on(info))
     if trained.any():
         reading.notes.append(f"{trained.sum():,} images are left out: the run was trained on them.")
     return rows[~trained]

@@ -93,7 +93,7 @@ def _check(task: "SignalGame", what: str, width: int, concepts: int, info: dict[
 
 def _read(task: "SignalGame", reading: Reading) -> tuple[Sets, str]:
     """The features by split, and their fingerprint. Features win over images beside them."""
-    if sets := read_features(reading):
+    if (sets := read_features(reading)).keys() - {"natural"}:
         return sets, _digest(sets)
     if (images := read_classed(reading, named=False)) is None:
         raise reading.nothing(f"{FEATURES}; or {CLASSED}")

@@ -206,6 +206,18 @@ def test_a_filter_and_a_natural_folder(tmp_path):
     close(splits["natural"].features, unit[4:])
 
 
+@pytest.mark.parametrize(
+    ("main", "further"), [(write_npy, write_published), (write_published, write_npy)]
+)
+def test_natural_features_may_be_in_the_other_format(tmp_path, main, further):
+    main(tmp_path / "data")
+    further(wild := tmp_path / "wild")
+    for path in [*wild.glob("train/*"), *wild.glob("*train.npy")]:
+        path.unlink()
+    splits = dataclasses.replace(TASK, natural=wild).load(tmp_path / "data", None).splits
+    close(splits["natural"].features, splits["test"].features)
+
+
 def test_cifar_and_class_folders_give_the_same_features(tmp_path, monkeypatch):
     def corners(weights, otherwise):
         return lambda pixels: np.float32(pixels[:, :1, :2].reshape(len(pixels), 1, 6))

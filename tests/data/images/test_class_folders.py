@@ -114,3 +114,11 @@ def test_a_natural_folder_changes_no_other_split(tmp_path):
 def test_a_class_is_one_however_its_accent_is_composed(tmp_path):
     write(tmp_path, 3, "train/caf\xe9", "train/tea", "test/cafe\u0301")
     assert load(tmp_path)[2].info["labels"] == ["caf\xe9", "tea"]
+
+
+def test_a_run_that_was_trained_on_the_test_images_is_told_so(tmp_path):
+    write_splits(tmp_path, **{"train/a": 20, "train/b": 10, "val": 4, "test": 4})
+    info = load(tmp_path)[2].info
+    (tmp_path / "train/b").rename(tmp_path / "test/b")
+    notes = ImageClassification(image_size=16).load(tmp_path, info).notes
+    assert "Warning: the run was trained on 10 test images." in notes
