@@ -98,6 +98,9 @@ class Reading:
             own = next((name for name in others if name in names.words(path[-1])), None)
             found = names.mention_in_path(path[: max(len(path) - ignore, 0)]) or own
             mentions[file] = NATURAL if file in self.natural else found
+        given = [file for file in mentions if file not in self.natural]
+        if len(given) == 1 and names.is_topic((path := self.path_of(given[0]))[-1]):
+            mentions[given[0]] = names.mention_in_path(path[:-1])
         evaluation, groups = names.settle_eval(mentions.values()), collections.defaultdict(list)
         for file, found in mentions.items():
             groups[evaluation if found == "eval" else found].append(file)

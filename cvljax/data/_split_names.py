@@ -57,6 +57,12 @@ def split_in_path(parts: Sequence[str]) -> str | None:
     return next(filter(None, map(split_of, reversed(parts))), None)
 
 
+def is_topic(name: str) -> bool:
+    """Whether evaluation is what the file is about, as in course_evaluation.csv."""
+    *before, last = words(stem(name)) or [""]
+    return last == "evaluation" and bool(before) and not any(map(mention, before))
+
+
 def settle_eval(mentions: Iterable[str | None]) -> str:
     """What eval stands for beside these: val if only that is lacking, and otherwise test."""
     given = set(mentions)

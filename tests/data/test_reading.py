@@ -71,6 +71,9 @@ def test_the_usual_spellings_of_a_split(split):
         ("part-0.csv part-1.csv test.csv", {"train": "ab", "test": "c"}),
         ("train/pos/x.csv train/neg/x.csv", {"train": "ba"}),
         ("train.csv dev_matched.csv dev_mismatched.csv", {"train": "a", "val": "bc"}),
+        ("course_evaluation.csv", {"train": "a"}),
+        ("reviews.csv final_evaluation.csv", {"train": "a", "test": "b"}),
+        ("evaluation.csv", {"test": "a"}),
         ("train.csv challenge.csv", {"train": "a"}),
     ],
 )

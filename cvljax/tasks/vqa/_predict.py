@@ -138,7 +138,7 @@ def _named_image(
     except InputError as error:
         raise InputError(f"{path} does not exist. {error}") if like_a_file else error from None
     if like_a_file:
-        say(f"There is no file {name} here, so this is the data's image {question.image}.")
+        say(f"There is no file {name} here, so this is the data's image of that name.")
     return [question], regions
 
 
