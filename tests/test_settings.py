@@ -43,14 +43,14 @@ def _elsewhere(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def store(task, folder="run", without=()):
-    """A run that has just begun, by a release that lacked some settings."""
+def store(task, folder="run", without=(), **changes):
+    """A run that has just begun, by a release that lacked some settings or entries."""
     run = RunFolder(Path(folder))
     run.path.mkdir(parents=True)
     open_run(run, task, 0, load(Toy(), None))
     config = run.config()
     config["settings"] = {k: v for k, v in config["settings"].items() if k not in without}
-    run.write("config", config)
+    run.write("config", {k: v for k, v in (config | changes).items() if v is not None})
     return run
 
 
@@ -101,7 +101,7 @@ def test_a_second_where_adds_to_the_first():
 
 
 def test_a_command_resumes_a_run_whose_defaults_were_others(capsys):
-    store(Own(width=7, method="clean", steps=2000), without=["words"])
+    store(Own(width=7, method="clean", steps=2000), without=["words"], chosen=[])
     assert parsed(f"train {OWN} --out run") == [
         Own(width=7, method="clean", steps=2000, words="old")
     ]
@@ -109,8 +109,32 @@ def test_a_command_resumes_a_run_whose_defaults_were_others(capsys):
     assert parsed(f"train {OWN} --out run --steps 3000")[0].steps == 3000
 
 
+def test_a_run_that_does_not_say_what_it_chose_keeps_its_numbers():
+    store(Own(width=7), without=["words"], chosen=None)
+    assert parsed(f"train {OWN} --out run") == [Own(width=7, words="old")]
+
+
+@pytest.mark.parametrize(
+    ("first", "again", "entries", "message"),
+    [
+        ("--method erm --blind", "--method erm", {}, "blind was True"),
+        ("--method erm --blind", "--method erm", {"chosen": None}, "blind was True"),
+        ("--method erm", "", {}, "method was erm"),
+        ("--method erm", "", {"chosen": None}, "method was erm"),
+        ("--fraction 0.5", "", {}, "fraction was 0.5"),
+        ("--steps 9999", "", {}, "steps was 9999"),
+    ],
+)
+def test_a_command_without_a_flag_does_not_get_the_run_that_had_it(
+    first, again, entries, message, capsys
+):
+    store(*parsed(f"train vqa {first}"), **entries)
+    assert main(f"train vqa --out run {again}".split()) == 2
+    assert message in capsys.readouterr().err
+
+
 def test_compare_resumes_each_method_with_its_own_settings():
-    store(Own(width=7, method="clean"), "all/clean-seed1")
+    store(Own(width=7, method="clean"), "all/clean-seed1", chosen=["method"])
     assert [task.width for task in parsed(f"compare {OWN} --out all")] == [3, 7]
 
 

@@ -1,7 +1,6 @@
 """What follows from which of a task's settings a command names, and which it leaves out."""
 
 import argparse
-import contextlib
 import dataclasses
 import re
 from collections.abc import Collection, Sequence
@@ -12,9 +11,15 @@ from cvljax._io.run_folder import RunFolder
 from cvljax._io.terminal import say
 from cvljax.tasks import TASKS
 from cvljax.train import Task
-from cvljax.train._config import check_settings, describe_kept, find_stored, fixed_settings
+from cvljax.train._config import (
+    check_settings,
+    describe_kept,
+    differences,
+    find_stored,
+    fixed_settings,
+    left_to_defaults,
+)
 from cvljax.train._hosts import is_first, on_first
-from cvljax.train._task import preset_names
 
 _DATA_FLAGS = {
     "where": "reads no table whose records could be chosen",
@@ -69,13 +74,15 @@ def warn_of_ignored(kind: type[Task], methods: Sequence[str], given: Collection[
 
 
 def resumed(task: Task, preset: str, given: Collection[str], runs: Sequence[RunFolder]) -> Task:
-    """The task with the stored run's values, if there is one, for the settings that are not given.
+    """The task with any stored run's values for the settings that both leave to their defaults.
 
-    Paths stay as they are, and steps only grow.
+    One that the run chose must be given again, or a command without --blind would pass a blind
+    run off as its own. Paths stay as they are, and steps only grow.
     """
     if (stored := find_stored(type(task), runs)) is None:
         return task
-    kept = _kept(task, stored, preset, given)
+    names = [name for name in left_to_defaults(stored, runs) if name not in given]
+    kept = _kept(task, stored, preset, names)
     task = dataclasses.replace(task, **kept)
 
     # The trainer checks too, but cannot tell a flag that names the default from no flag.
@@ -89,20 +96,12 @@ def resumed(task: Task, preset: str, given: Collection[str], runs: Sequence[RunF
     return task
 
 
-def _kept(task: Task, stored: Task, preset: str, given: Collection[str]) -> dict[str, Any]:
-    before = {k: v for k, v in fixed_settings(stored).items() if k not in {"steps", *given}}
-
-    def changed(other: Task) -> list[str]:
-        now = fixed_settings(other)
-        return [name for name, value in before.items() if now[name] != value]
-
-    # Runs do not store their preset. One that is nearer to another preset had that one.
-    distance = {preset: len(changed(task))}
-    for name in preset_names(type(task)):
-        # A user's preset need not suit every method.
-        with contextlib.suppress(InputError):
-            distance[name] = len(changed(task.from_preset(name, method=stored.method)))
-    if distance[preset] > min(distance.values()):
+def _kept(task: Task, stored: Task, preset: str, names: Collection[str]) -> dict[str, Any]:
+    distance = {name: len(each) for name, each in differences(stored).items()}
+    # A run that is nearer to another preset had that one.
+    if distance.get(preset, 0) > min(distance.values(), default=0):
         return {}
-    longer = ["steps"] if "steps" not in given and stored.steps > task.steps else []
-    return {name: getattr(stored, name) for name in [*changed(task), *longer]}
+    before, now = fixed_settings(stored), fixed_settings(task)
+    changed = [name for name in names if name != "steps" and before[name] != now[name]]
+    longer = ["steps"] if "steps" in names and stored.steps > task.steps else []
+    return {name: getattr(stored, name) for name in [*changed, *longer]}

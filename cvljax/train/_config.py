@@ -1,5 +1,6 @@
 """A run's config.json, and the rule for what may change when the run resumes."""
 
+import contextlib
 import dataclasses
 import json
 import math
@@ -18,7 +19,7 @@ from cvljax._io.run_folder import RunFolder
 from cvljax._io.terminal import say
 from cvljax.train import _hosts
 from cvljax.train._batches import Loaded
-from cvljax.train._task import Task, alternatives
+from cvljax.train._task import Task, alternatives, preset_names
 
 T = TypeVar("T", bound=Task)
 
@@ -74,6 +75,36 @@ def _settings(task: Task) -> dict[str, Any]:
 def fixed_settings(task: Task) -> dict[str, Any]:
     free = movable(type(task))
     return {name: value for name, value in _settings(task).items() if name not in free}
+
+
+def differences(task: Task) -> dict[str, list[str]]:
+    """For each preset, the task's settings that differ from it. Runs do not store their preset."""
+    found, own = {}, fixed_settings(task)
+    for name in preset_names(type(task)):
+        # A user's preset need not suit every method, nor give every setting.
+        with contextlib.suppress(InputError, TypeError):
+            usual = fixed_settings(task.from_preset(name, method=task.method))
+            found[name] = [key for key, value in own.items() if usual[key] != value]
+    return found
+
+
+def _chosen(task: Task) -> list[str]:
+    """The settings that are not today's defaults."""
+    chosen = min(differences(task).values(), key=len, default=list(fixed_settings(task)))
+    return [*chosen, *["method"] * (task.method != task.methods[0])]
+
+
+def left_to_defaults(task: Task, runs: Sequence[RunFolder]) -> list[str]:
+    """In every process, the stored task's settings that its first command did not choose."""
+    config = _hosts.on_first(lambda: next(run.config() for run in runs if run.has("config")))
+    settings = fixed_settings(task)
+    if config["steps"] != config["settings"]["steps"]:
+        del settings["steps"]
+    if "chosen" in config:
+        return [name for name in settings if name not in config["chosen"]]
+    # An older run does not say. A release may tune a number, but no switch or choice has changed.
+    older = _when_absent(type(task))
+    return [name for name, x in settings.items() if type(x) in (int, float) or name in older]
 
 
 def _when_absent(kind: type[Task]) -> dict[str, Any]:
@@ -182,8 +213,9 @@ def open_run(run: RunFolder, task: Task, seed: int, data: Loaded) -> int:
         if task.steps > config["steps"]:
             run.forget_result()
         original = dataclasses.replace(task, steps=config["settings"]["steps"])
+        chosen = {"chosen": config["chosen"]} if "chosen" in config else {}
     else:
-        original = task
+        original, chosen = task, {"chosen": _chosen(task)}
     config = {
         "task": task.name,
         "class": f"{type(task).__module__}:{type(task).__qualname__}",
@@ -191,6 +223,7 @@ def open_run(run: RunFolder, task: Task, seed: int, data: Loaded) -> int:
         "seed": seed,
         "steps": task.steps,
         "settings": _settings(original),
+        **chosen,
         "data": {
             "path": data.path and os.fspath(data.path),
             "fingerprint": data.fingerprint,
