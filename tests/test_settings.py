@@ -204,3 +204,15 @@ def test_the_order_of_a_tasks_bases_cannot_matter(kind):
         assert own - {"name"} == set(inspect.get_annotations(base))
         assert "__post_init__" not in vars(base)
     assert {name for each in kind.method_settings.values() for name in each} <= set(vars(kind()))
+
+
+@pytest.mark.parametrize("stored", ["genre", "year"])
+def test_train_prints_the_tables_that_it_was_asked_for(stored, monkeypatch, capsys):
+    def result(column):
+        tables = {f"Accuracy by {column}, in percent": [{"value": f"some-{column}"}]}
+        return dict(task="vqa", method="erm", seed=0, steps=1, metrics={}, tables=tables)
+
+    monkeypatch.setattr(train, "fit", lambda *args, **options: result(stored))
+    monkeypatch.setattr(train, "evaluate", lambda *args, **options: result("genre"))
+    assert main(["train", "vqa", "--group-by", "genre"]) == 0
+    assert "some-genre" in capsys.readouterr().out

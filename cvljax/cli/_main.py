@@ -125,7 +125,8 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
 
     from cvljax import report, train
     from cvljax.cli import _settings
-    from cvljax.report._summary import summarize_results
+    from cvljax.report._summary import as_table, summarize_results
+    from cvljax.report._text import print_tables
     from cvljax.train._compare import run_folders
     from cvljax.train._hosts import is_first
 
@@ -142,9 +143,9 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
         out = one.out or _default_folder(task, one, f"{task.method}-seed{one.seed}")
         task = _settings.resumed(task, one.preset, given, [RunFolder(out.expanduser())])
         _settings.warn_of_ignored(kind, [task.method], given)
-        summary = summarize_results(
-            [train.fit(task, out, seed=one.seed, profile=one.profile, **_shared(one))]
-        )
+        result = train.fit(task, out, seed=one.seed, profile=one.profile, **_shared(one))
+        summary = summarize_results([result])
+        tables = _group_tables(task, out, one, result)
     else:
         if known.method:
             raise InputError("compare takes --methods, not --method.")
@@ -157,9 +158,25 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
             tasks[place] = _settings.resumed(task, many.preset, {"method", *given}, runs)
         _settings.warn_of_ignored(kind, [task.method for task in tasks], given)
         summary = train.compare(tasks, out, seeds=many.seeds, **_shared(many))
+        tables = {}
     if is_first():
         report.print_summary(summary)
+        print_tables(as_table(*each) for each in tables.items() if each[1])
         print(f"Report: {out / 'report.html'}")
+
+
+def _group_tables(
+    task: "Task", out: Path, options: _flags.Common, result: dict[str, Any]
+) -> dict[str, Any]:
+    """Those that --group-by asks for. A run that had finished without them is scored again."""
+    from cvljax import train
+    from cvljax.tasks._data_settings import GroupSettings
+    from cvljax.tasks._groups import group_title
+
+    titles = list(map(group_title, task.group_by)) if isinstance(task, GroupSettings) else []
+    if not set(titles) <= set(result["tables"]):
+        result = train.evaluate(type(task), out, data=options.data, devices=options.devices)
+    return {title: result["tables"][title] for title in titles}
 
 
 def _applicable(tasks: "list[Task]", data: Path | None) -> "list[Task]":

@@ -27,6 +27,10 @@ def require_groups(task: GroupSettings, examples: Iterable[Cells]) -> None:
             raise InputError(f"--group-by {column}: {found}.")
 
 
+def group_title(column: str) -> str:
+    return f"Accuracy by {column}, in percent"
+
+
 def accuracy_tables(
     task: GroupSettings,
     accuracy: Callable[[Any, Any, Any], Any],
@@ -47,4 +51,4 @@ def accuracy_tables(
                 {"split": split, "value": x, unit: len(own), "accuracy": float(np.mean(own))}
                 for x, own in sorted(groups.items())
             ]
-    return {f"Accuracy by {column}, in percent": rows for column, rows in tables.items()}
+    return {group_title(column): rows for column, rows in tables.items()}
