@@ -210,7 +210,8 @@ def test_the_order_of_a_tasks_bases_cannot_matter(kind):
 def test_train_prints_the_tables_that_it_was_asked_for(stored, monkeypatch, capsys):
     def result(column):
         tables = {f"Accuracy by {column}, in percent": [{"value": f"some-{column}"}]}
-        return dict(task="vqa", method="erm", seed=0, steps=1, metrics={}, tables=tables)
+        run = {"task": "vqa", "method": "erm", "seed": 0, "steps": 1}
+        return {**run, "metrics": {}, "tables": tables}
 
     monkeypatch.setattr(train, "fit", lambda *args, **options: result(stored))
     monkeypatch.setattr(train, "evaluate", lambda *args, **options: result("genre"))

@@ -28,6 +28,7 @@ _DECOMPRESSORS: dict[bytes, Callable[[Any], Any]] = {
 }
 _READ_ERRORS = (OSError, *FORMAT_ERRORS)
 _CHUNK = 2**24
+ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
 
 
 @dataclasses.dataclass(frozen=True)

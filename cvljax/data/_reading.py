@@ -66,6 +66,8 @@ class Reading:
         self.natural = set(natural)
         self._given: dict[str, dict[File, None]] = collections.defaultdict(dict)
         self._used: set[File] = set()
+        # Files that are trained on although their names do not say train, and train alone.
+        self._unsure: set[File] = set()
         self._skipped: dict[File, str] = {}
         self._doubts: dict[File, str] = {}
         self._dropped: dict[str, tuple[int, str]] = {}
@@ -82,6 +84,9 @@ class Reading:
         """Whether it has been neither used nor skipped."""
         return file not in self._used and file not in self._skipped
 
+    def is_used(self, file: File) -> bool:
+        return file in self._used
+
     def by_split(
         self, files: Iterable[File], *, ignore: int = 0, others: Sequence[str] = ()
     ) -> dict[str | None, list[File]]:
@@ -93,10 +98,15 @@ class Reading:
             others: Further splits, which a file's own name may give.
         """
         mentions: dict[File, str | None] = {}
-        for file in files:
-            path = self.path_of(file)
-            own = next((name for name in others if name in names.words(path[-1])), None)
-            found = names.mention_in_path(path[: max(len(path) - ignore, 0)]) or own
+        paths = {file: self._naming(file, ignore) for file in files}
+        if not ignore:
+            titled = [path for file, path in paths.items() if path and file not in self.natural]
+            titled = [path for path in titled if any(map(names.mention, names.words(path[-1])))]
+            for path, name in zip(titled, names.after_title([p[-1] for p in titled]), strict=True):
+                path[-1] = name
+        for file, path in paths.items():
+            own = next((x for x in others if x in names.words(self.path_of(file)[-1])), None)
+            found = names.mention_in_path(path) or own
             mentions[file] = NATURAL if file in self.natural else found
         given = [file for file in mentions if file not in self.natural]
         if len(given) == 1 and names.is_topic((path := self.path_of(given[0]))[-1]):
@@ -105,7 +115,23 @@ class Reading:
         for file, found in mentions.items():
             groups[evaluation if found == "eval" else found].append(file)
         self.named |= bool(groups.keys() - {None, NATURAL})
+        joined = {file for file in groups.get("train", ()) if names.includes_val(paths[file])}
+        if joined and (plain := [file for file in groups["train"] if file not in joined]):
+            self.skip(joined, "it joins train and val, and train is there by itself")
+            groups["train"] = plain
+        elif "train" in groups:
+            self._unsure |= joined
+        else:
+            self._unsure.update(groups.get(None, ()))
         return dict(groups)
+
+    def _naming(self, file: File, ignore: int) -> list[str]:
+        """The names that may give its split."""
+        path = self.path_of(file)
+        path = path[: max(len(path) - ignore, 0)]
+        # A download called training_data.zip does not make all that it holds training data.
+        whole = file.member is not None and file.path == self.root
+        return path[1:] if whole and path and names.mention(path[0]) == "train" else path
 
     def choose(self, files: Iterable[File], *, others: Sequence[str] = ()) -> dict[str, list[File]]:
         """Each split's files in order, marked as used. Unnamed ones are train if no other is."""
@@ -178,7 +204,7 @@ class Reading:
 
     def describe(self, files: Sequence[File]) -> str:
         """A few files by name, and more by their folders."""
-        paths = list(map(self.path_of, files))
+        paths = [[*self._outside(file), *self.path_of(file)] for file in files]
         if len(paths) <= _LISTED:
             return _listed(["/".join(path) for path in paths])
         for depth in range(max(map(len, paths)), 0, -1):
@@ -187,6 +213,21 @@ class Reading:
                 break
         places = _listed([f"{folder}/" if folder else str(self.root) for folder in folders])
         return f"{len(paths):,} files in {places} (such as {paths[0][-1]})"
+
+    def _outside(self, file: File) -> list[str]:
+        """The folder of --natural, if a path without it could be taken for one under the root."""
+        if file not in self.natural:
+            return []
+        folder = Path(self.selection.natural or "").resolve().parent
+        return [] if folder == self.root.resolve() else [folder.name]
+
+    def no_training(self, splits: Iterable[str], unit: str) -> InputError:
+        """The error for data that has only held-out splits."""
+        given = " and ".join(f"{name} {unit} ({self._source(name)})" for name in splits)
+        return InputError(
+            f"{self.root} has {given or f'unlabelled {unit}'}, but no train file. A name gives the "
+            "split: to train on a file or folder, put train first in its name."
+        )
 
     def _why_unread(self, file: File) -> str | None:
         """For a file that may hold examples."""
@@ -250,6 +291,8 @@ class Reading:
             self.notes.append("With no test data, the given validation split serves as test.")
         for name in [name for name in splits if name != "train"]:
             if shared := count_shared(splits[name], splits["train"]):
+                if shared == len(splits[name]) and name != NATURAL:
+                    self._require_sure(name, f"all {shared:,} {name} {overlap}")
                 self.notes.append(f"{shared:,} {name} {overlap}.")
         for name in ("test", "val"):
             if name not in splits:
@@ -257,6 +300,17 @@ class Reading:
                 self.sources[name] = "the training data"
         for name in dict.fromkeys(("train", "val", "test", *splits)):
             splits[name] = splits.pop(name)
+
+    def _require_sure(self, split: str, overlap: str) -> None:
+        """trainval beside val, or all.csv beside test.csv, may well contain the other."""
+        own = self._given.get(split, {})
+        if unsure := [
+            f for f in self._given.get("train", ()) if f in self._unsure and f not in own
+        ]:
+            raise InputError(
+                f"In {self.root}, {self.describe(unsure)} would be trained on, but {overlap}. Keep "
+                f"it or {self._source(split)}. To use both as they are, name the first train."
+            )
 
     def _source(self, split: str) -> str:
         # A lone file that a stored run is tested on was read as train.

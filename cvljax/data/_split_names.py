@@ -48,6 +48,28 @@ def split_of(name: str) -> str | None:
     return "test" if (found := mention(name)) == "eval" else found
 
 
+def is_plain(name: str) -> bool:
+    """Whether it names a split and nothing else: test1 and test_images, but not test_tube."""
+    return _WORD.fullmatch("".join(words(name))) is not None
+
+
+def includes_val(parts: Sequence[str]) -> bool:
+    """Whether the name that gives the path's split joins train and val, as trainval does."""
+    name = next(filter(mention, reversed(parts)), "")
+    joined = re.search(r"train(ing)?(and|plus)?(val|dev)", "".join(words(name)))
+    return mention(name) == "train" and joined is not None
+
+
+def after_title(names: Sequence[str]) -> list[str]:
+    """Without their common start, if the rest gives the splits: tweet_eval_{train,test}."""
+    divided = [words(name) for name in names]
+    places = enumerate(zip(*divided, strict=False))
+    start = next((place for place, each in places if len(set(each)) > 1), 0)
+    rests = [" ".join(each[start:]) for each in divided]
+    found = set(map(mention, rests))
+    return rests if start and "train" in found and None not in found else list(names)
+
+
 def mention_in_path(parts: Sequence[str]) -> str | None:
     return next(filter(None, map(mention, reversed(parts))), None)
 
@@ -89,6 +111,11 @@ def are_shards(names: Sequence[str]) -> bool:
     return not any(map(_VERSION.search, stems)) and any(each in counts for each in numbers)
 
 
+def are_versions(names: Iterable[str]) -> bool:
+    """Whether they are numbered as alternatives are: v1 and v2, or fold1 and fold2."""
+    return len({found[0] for name in names if (found := _VERSION.search(name.lower()))}) > 1
+
+
 def are_parts(paths: Sequence[Sequence[str]]) -> bool:
     """Whether files that name one split are its parts, rather than rival versions of it.
 
@@ -105,7 +132,7 @@ def are_parts(paths: Sequence[Sequence[str]]) -> bool:
         return False
     depth = len(homes.pop())
     names = ["/".join([*path[depth:-1], stem(path[-1])]).lower() for path in paths]
-    if len({found[0] for name in names if (found := _VERSION.search(name))}) > 1:
+    if are_versions(names):
         return False
     if are_shards([path[-1] for path in paths]):
         return True

@@ -12,6 +12,7 @@ from cvljax._io.errors import InputError
 from cvljax.data._files import File, split_lines
 from cvljax.data._limits import FIELD_CHARACTERS, require_within
 from cvljax.data._reading import Reading
+from cvljax.data._split_names import split_of
 
 Columns = Mapping[str, Sequence[str]]
 """Each field that is needed, and its usual names in order of preference. The label is last.
@@ -122,8 +123,23 @@ def _wrapped(top: Any) -> list[Any] | None:
     if not isinstance(top, dict):
         return top if isinstance(top, list) else None
     found = [top.get(name) for name in ("data", "records", "rows", "examples", "items")]
-    found = [*top.values()] if len(top) == 1 else found
-    return next((x for x in found if isinstance(x, list) and x and isinstance(x[0], dict)), None)
+    found += [x for name, x in top.items() if len(top) == 1 or split_of(name)]
+    return next(filter(_is_records, found), None)
+
+
+def _is_records(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict)
+
+
+def _require_one_split(file: File, top: Any) -> None:
+    """One list of an object is read, as the split that the file's name gives."""
+    lists = [name for name, x in top.items() if _is_records(x)] if isinstance(top, dict) else []
+    for name in filter(split_of, lists):
+        if top[name] is not _wrapped(top) or split_of(name) not in ("train", split_of(file.name)):
+            raise InputError(
+                f'{file} holds a split under "{name}". Save each split as a file of that name, '
+                "or all as one list with a split in each record."
+            )
 
 
 def _names(line: str, separator: str) -> list[str]:
@@ -270,6 +286,7 @@ def _json_values(file: File, text: str) -> Iterator[tuple[str, Any]]:
         if (records := _wrapped(value)) is None or (line > 1 and file.name.endswith(_JSON[1:])):
             yield f"{file}, line {line}", value
         else:
+            _require_one_split(file, value)
             yield from ((f"{file}, record {i}", each) for i, each in enumerate(records, 1))
 
 

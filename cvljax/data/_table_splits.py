@@ -26,6 +26,7 @@ from cvljax.data._table import (
 
 _SPLIT_COLUMNS = ("split", "data_split", "set", "subset", "partition")
 _ID = re.compile(r"(.*_)?(id|idx|index|no)|.*id|unnamed.*|")
+_FEW_VALUES = 8
 _NOT_FOLLOWED = "Pass --columns split= to ignore that column"
 
 
@@ -175,11 +176,31 @@ def _split_column(rows: list[TableRow], own: Mapping[str, str]) -> str | None:
     return None
 
 
+def _note_unfollowed(reading: Reading, file: File, rows: list[TableRow]) -> None:
+    """A column of any name may mark the test rows, as FER2013's Usage does."""
+    for name in rows[0].more if rows else ():
+        values = {row.more.get(name, "") for row in rows}
+        if not 1 < len(values) <= _FEW_VALUES:
+            continue
+        if held := [value for value in sorted(values) if mention(value) not in (None, "train")]:
+            what, remedy = f"is {held[0]} in some rows", f"--columns split={name}"
+        elif len(values) == 2 and mention(name):
+            what, remedy = "may mark a split", "a split column"
+        else:
+            continue
+        reading.notes.append(
+            f"Warning: the column {name} of {file} {what}, but all rows count as train. If it "
+            f"gives their split, use {remedy}."
+        )
+
+
 def _divide(
     reading: Reading, file: File, rows: list[TableRow], named: str | None, given: list[str | None]
 ) -> dict[str, list[TableRow]]:
     """A file's rows by split. Its split column never moves a held-out file's row into train."""
     column = _split_column(rows, renamed(reading))
+    if column is None and named in (None, "train") and "split" not in renamed(reading):
+        _note_unfollowed(reading, file, rows)
     if column is None or named not in (None, "train", "val", "test"):
         return {named or "train": rows} if rows else {}
     mentions = {value: mention(value) for value in {row.more.get(column, "") for row in rows}}
@@ -200,7 +221,7 @@ def _divide(
                 f"Keep one of the two. {_NOT_FOLLOWED}."
             )
         if named is not None and (split in (None, "train") or split in given):
-            overruled += split not in (None, named)
+            overruled += bool(value) and split != named
             split = named
         if split is None:
             reading.drop(row.place, f"its {column} is not train, val or test")

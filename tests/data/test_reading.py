@@ -1,6 +1,7 @@
 """The one way in: names of splits, tables, and the account of what was left out."""
 
 import json
+import shutil
 
 import pytest
 
@@ -75,6 +76,9 @@ def test_the_usual_spellings_of_a_split(split):
         ("reviews.csv final_evaluation.csv", {"train": "a", "test": "b"}),
         ("evaluation.csv", {"test": "a"}),
         ("train.csv challenge.csv", {"train": "a"}),
+        ("train.csv trainval.csv val.csv", {"train": "a", "val": "c"}),
+        ("tweet_eval_train.csv tweet_eval_val.csv", {"train": "a", "val": "b"}),
+        ("train_delays_train.csv train_delays_test.csv", {"train": "a", "test": "b"}),
     ],
 )
 def test_layouts_of_splits(tmp_path, names, expected):
@@ -260,3 +264,60 @@ def test_labels_as_spreadsheets_write_them():
     for text in ("#N/A", "#REF!", "#DIV/0!", "NaN"):
         with pytest.raises(InputError, match="marks a missing value"):
             plain_label(text, "")
+
+
+def complete(root, files):
+    splits, reading = read_all(root, files)
+    reading.complete(splits, lambda rows: (rows[1:], rows[:1]), shared_by(lambda x: x.fields[0]))
+    return reading.notes
+
+
+@pytest.mark.parametrize("name", ["trainval.csv", "Train and Dev/a.csv", "all.csv"])
+def test_a_file_that_includes_a_held_out_one_is_not_trained_on(tmp_path, name):
+    with pytest.raises(InputError, match=f"{name} would be trained on, but all 2 test examples"):
+        complete(tmp_path, {name: table(*"abcd"), "val.csv": table(*"cd")})
+
+
+def test_an_overlap_that_the_data_asks_for_is_noted(tmp_path):
+    named = {"train.csv": table(*"abc"), "test.csv": table("c")}
+    marked = {"all.csv": "text,label,split\na,pos,train\nc,pos,train\nc,pos,test"}
+    for folder, files in {"named": named, "marked": marked}.items():
+        assert complete(tmp_path / folder, files) == [
+            "1 test examples are in the training split too."
+        ]
+
+
+def test_the_name_of_the_whole_archive_does_not_make_its_files_train(tmp_path):
+    read(tmp_path / "a", {"reviews.csv": table("a")})
+    (tmp_path / "a/unseen.csv").write_text(table("b"))
+    shutil.make_archive(tmp_path / "training_data", "zip", tmp_path / "a")
+    with pytest.raises(InputError, match="Different files could be the train split"):
+        read(tmp_path / "training_data.zip", {})
+
+
+@pytest.mark.parametrize("keys", [["data", "test"], ["train", "test"], ["test"]])
+def test_a_split_inside_a_json_object_is_neither_lost_nor_trained_on(tmp_path, keys):
+    with pytest.raises(InputError, match='holds a split under "test"'):
+        read(tmp_path, {"a.json": json.dumps({key: records(key) for key in keys})})
+
+
+@pytest.mark.parametrize(
+    ("column", "values", "note"),
+    [
+        ("Usage", "Training PublicTest", "--columns split=usage"),
+        ("is_test", "0 1", "is_test of"),
+        ("split", "train unseen", "1 rows of"),
+    ],
+)
+def test_a_column_that_may_mark_held_out_rows_is_named(tmp_path, column, values, note):
+    rows = [f"text,label,{column}", *(f"a,pos,{value}" for value in values.split())]
+    assert note in read(tmp_path, {"train.csv": "\n".join(rows)})[1][1]
+
+
+def test_natural_is_told_from_a_file_of_the_same_name(tmp_path):
+    read(tmp_path / "cp", {"test.csv": table("c")})
+    files = {"train.csv": table("a"), "test.csv": table("b")}
+    assert read(tmp_path / "data", files, natural=tmp_path / "cp/test.csv")[1][1:] == [
+        "test: 1 texts from test.csv.",
+        "natural: 1 texts from cp/test.csv.",
+    ]

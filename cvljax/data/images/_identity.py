@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import File
+from cvljax.data._files import ARCHIVE, File
 from cvljax.data.images._decoding import is_image, without_suffix
 
 T = TypeVar("T")
@@ -20,7 +20,6 @@ _Steps = tuple[str, ...]
 
 # Stored runs hold images out by their keys, so this list must stay as it is.
 _KEY_SUFFIX = re.compile(r"\.(jpe?g|png|bmp|webp|gif|tiff?)$")
-ARCHIVE = re.compile(r"(?i)\.(zip|tgz|tar(\.\w+)?)$")
 
 
 def image_key(name: str | int) -> str:
@@ -253,11 +252,21 @@ class FileIndex(ImageIndex[File]):
         super().__init__(pictures, root.resolve().name if root.is_dir() else "", _distinct_files)
         self._root, self._folders = root, dict[File, str]()
 
-    def beside(self, name: str, table: File) -> str:
-        """The path from the root, if `name` leads to a picture from the table's folder."""
+    def beside(self, name: str, table: File, others: Iterable[File] = ()) -> str:
+        """The path from the root, if `name` leads to a picture from the table's folder.
+
+        So it is if the name leads to one from the folder of any of the `others`.
+        """
+        if not self._folder(table):
+            return name
+        paths = (self._from(each, name) for each in (table, *others))
+        found = any(path.casefold() in self._by_path for path in paths)
+        return self._from(table, name) if found else name
+
+    def _folder(self, table: File) -> str:
         if table not in self._folders:
             self._folders[table] = posixpath.dirname(_path_of(table, self._root))
-        if not (folder := self._folders[table]):
-            return name
-        path = _tidy(f"{folder}/{name.strip()}")
-        return path if path.casefold() in self._by_path else name
+        return self._folders[table]
+
+    def _from(self, table: File, name: str) -> str:
+        return _tidy(f"{self._folder(table)}/{name.strip()}")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import PurePath
 
 from cvljax._io.errors import InputError
+from cvljax.data._classes import in_classes, require_one_set
 from cvljax.data._files import File, only, rivals
 from cvljax.data._reading import NATURAL, Reading
 from cvljax.data._split_names import mention
@@ -91,10 +92,11 @@ def _documents(reading: Reading, files: list[File]) -> list[File]:
         if folder and file.name.endswith(".txt") and not file.name.startswith(("readme", "licen")):
             folders[tuple(folder)].append(file)
     outer = {folder[:depth] for folder in folders for depth in range(len(folder))}
-    classes = [folder for folder in folders if folder not in outer and not mention(folder[-1])]
+    classes = [folder for folder in folders if folder not in outer]
     found = [file for folder in classes for file in folders[folder]]
     named_for_splits = sum(bool(mention(file.name)) for file in found)
-    if len({folder[-1].lower() for folder in classes}) < 2 or 2 * named_for_splits > len(found):
+    labels = {folder[-1].lower() for folder in classes if not mention(folder[-1])}
+    if len(labels - set(_UNLABELLED)) < 2 or 2 * named_for_splits > len(found):
         return []
     unsampled = set(found[_SAMPLED:])
     others = [file for file in files if file not in unsampled]
@@ -105,9 +107,8 @@ def _documents(reading: Reading, files: list[File]) -> list[File]:
 def _read_documents(reading: Reading, files: list[File], tokenizer: Tokenizer) -> Splits:
     labels = {file: reading.path_of(file)[-2] for file in files}
     reading.skip((f for f in files if labels[f].lower() in _UNLABELLED), "it has no label")
-    groups, splits = reading.by_split(filter(reading.is_open, files), ignore=2), Splits()
-    if "train" in groups:
-        reading.skip(groups.pop(None, ()), "its folder gives no split, and another is named train")
+    groups, splits = in_classes(reading, list(filter(reading.is_open, files)), "texts"), Splits()
+    require_one_set(reading, groups.get(None, ()))
     for split, own in groups.items():
         reading.use(own, split or "train")
         splits[split or "train"] = [

@@ -4,7 +4,6 @@ import hashlib
 from collections.abc import Mapping
 from pathlib import Path
 
-from cvljax._io.errors import InputError
 from cvljax.data._files import File
 from cvljax.data._reading import NATURAL, TABLES, Reading, Selection, open_data
 from cvljax.data._split_names import split_of
@@ -44,9 +43,7 @@ def read_corpus(
         raise reading.nothing(kind.wanted)
     if trained_on is None and "train" not in splits:
         reading.check()
-        raise InputError(
-            f"{root} has {' and '.join(splits) or 'unlabelled'} sentences, but no train file."
-        )
+        raise reading.no_training(splits, "sentences")
     names = prepared.sources if prepared else names
     lines = (f"{example.text}\t{example.label}\n" for example in splits.get("train", ()))
     digest = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()

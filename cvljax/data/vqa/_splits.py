@@ -7,7 +7,9 @@ from cvljax._io.errors import InputError
 from cvljax.data._files import File, only
 from cvljax.data._hold_out import choose_share, shared_by
 from cvljax.data._reading import NATURAL, Reading
+from cvljax.data._split_names import split_in_path
 from cvljax.data._table_splits import find_tables
+from cvljax.data.images import is_image
 from cvljax.data.vqa._daquar import find_image_lists, is_daquar, read_daquar, split_by_lists
 from cvljax.data.vqa._question import Question, Splits
 from cvljax.data.vqa._table import COLUMNS, OTHER_SPLITS, read_question_tables
@@ -41,7 +43,11 @@ def _read_official(reading: Reading, tables: Sequence[File]) -> Splits:
         elif alone := [file for file in groups[split] if file not in tables]:
             if not (questions and split == "test" and "val" in groups):
                 missing = "annotations" if questions else "questions"
-                raise InputError(f"{alone[0]} needs the {split} {missing} file, which is missing.")
+                raise InputError(
+                    f"{alone[0]} needs the {split} {missing} file, which is missing. If it has "
+                    "both questions and answers, as GQA's and CLEVR's do, save its records as a "
+                    "table with question, image and answer."
+                )
             reading.skip(alone, "it has no annotations file")
     return splits
 
@@ -94,6 +100,18 @@ def hold_out(questions: list[Question], share: float) -> tuple[list[Question], l
     return [q for q in questions if q.image not in held], [q for q in questions if q.image in held]
 
 
+def _note_image_folders(reading: Reading) -> None:
+    """One table may list the images of both a train and a test folder."""
+    holder = reading.images or reading
+    pictures = (file for file in holder.files if is_image(file) and holder.is_used(file))
+    found = {split_in_path(holder.path_of(file)[:-1]) for file in pictures}
+    if "train" in found and (held := sorted(map(str, found - {"train", None}))):
+        reading.notes.append(
+            f"Warning: images in {' and '.join(held)} folders are trained on, since the questions "
+            "give no split. Add a split column to keep them apart."
+        )
+
+
 def complete_questions(
     reading: Reading, splits: Splits, *, share: float, regroup: bool, for_training: bool
 ) -> Splits:
@@ -109,12 +127,14 @@ def complete_questions(
     splits = dict(splits)
     if "balanced" in splits and not {"train", "test"} & set(splits):
         splits["train"] = splits.pop("balanced")
+    if not reading.named and not regroup:
+        _note_image_folders(reading)
     if regroup:
         natural = {name: splits.pop(name) for name in [NATURAL] if name in splits}
         reading.sources["train"] = f"the given {', '.join(splits)}, pooled"
         splits = {"train": pooled(splits), **natural}
     if "train" not in splits and for_training:
-        raise InputError(f"{reading.root} has {' and '.join(splits)} questions, but no train file.")
+        raise reading.no_training(splits, "questions")
     reading.complete(
         splits,
         lambda train: hold_out(train, share),

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 from cvljax.data._files import File
 from cvljax.data._reading import Reading
+from cvljax.data._split_names import mention
 from cvljax.data._table import ITEMS, TableRow, chosen_names, find_header, plain_label, renamed
 from cvljax.data._table_splits import read_tables
 from cvljax.data.images import FileIndex
@@ -44,8 +45,14 @@ def read_question_tables(reading: Reading, tables: Sequence[File]) -> Splits:
     pictures = functools.cache(lambda: FileIndex(reading.files, reading.root))
     nested = {table for table in tables if len(reading.path_of(table)) > 1}
 
+    # Where each split's folder has its own images, a missing one is not another folder's.
+    folders = {table: tuple(reading.path_of(table)[:-1]) for table in nested}
+    apart = {folder: table for table, folder in folders.items() if mention(folder[-1])}
+
     def locate(name: str, table: File | None) -> str:
-        return pictures().beside(name, table) if table in nested else name
+        if table is None or table not in nested:
+            return name
+        return pictures().beside(name, table, apart.values() if folders[table] in apart else ())
 
     return {name: [_question(row, locate) for row in rows] for name, rows in splits.items()}
 

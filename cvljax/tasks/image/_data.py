@@ -58,7 +58,7 @@ def load_images(
     given, names = images.columns()
     rows = {str(split): np.flatnonzero(given == split) for split in np.unique(given)}
     if info is None and "train" not in rows:
-        raise InputError(f"{path} has no training images, only {' and '.join(rows)} ones.")
+        raise reading.no_training(rows, "images")
     if info is not None and list(rows) == ["train"] and info["data"] != store.fingerprint:
         rows = {"test": _unseen(reading, store, rows["train"], info)}
     classes = np.unique(names[rows["train"]]).tolist() if info is None else info["labels"]
@@ -106,7 +106,10 @@ def _unseen(reading: Reading, store: Stored, rows: Rows, info: dict[str, Any]) -
 
 def _numbered(names: NDArray[np.str_], classes: list[str], place: object) -> NDArray[np.int32]:
     if unknown := sorted(set(np.unique(names).tolist()) - set(classes)):
-        raise InputError(f"{place} has the class {unknown[0]!r}, which the training split lacks.")
+        raise InputError(
+            f"{place} has the class {unknown[0]!r}, which the training split lacks. An image's "
+            "class is the folder that holds it, so move any unlabelled images out."
+        )
     return np.searchsorted(classes, names).astype(np.int32)
 
 

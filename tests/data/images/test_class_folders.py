@@ -75,6 +75,8 @@ def test_whatever_is_left_out_is_named(tmp_path):
         (["cat/train", "cat/test", "dog/train"], "images in test and train, but in no class"),
         (["train", "val/cat", "val/dog"], "in a split's folder, but in no class's"),
         (["train/cat", "train/dog", "test/owl"], "'owl', which the training split lacks"),
+        (["fold1/train/a", "fold1/train/b", "fold2/train/a"], "versions of the train split"),
+        (["blood_test/a", "blood_test/b"], r"test images \(.*blood_test.*put train first"),
         (["."], "is in no folder"),
     ],
 )
@@ -122,3 +124,11 @@ def test_a_run_that_was_trained_on_the_test_images_is_told_so(tmp_path):
     (tmp_path / "train/b").rename(tmp_path / "test/b")
     notes = ImageClassification(image_size=16).load(tmp_path, info).notes
     assert "Warning: the run was trained on 10 test images." in notes
+
+
+@pytest.mark.parametrize(("home", "unlabelled"), [(".", "test1"), ("train", "test/test")])
+def test_unlabelled_test_images_are_no_class(tmp_path, home, unlabelled):
+    write(tmp_path, 5, f"{home}/bus", f"{home}/test_tube", f"{home}/train", unlabelled)
+    _, notes, data = load(tmp_path)
+    assert data.info["labels"] == ["bus", "test_tube", "train"]
+    assert f"Not used: 5 files in {unlabelled}/" in notes

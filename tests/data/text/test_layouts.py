@@ -140,3 +140,16 @@ def test_prepared_text_is_kept_as_written(tmp_path):
     corpus = read_corpus(folder, SENTIMENT)
     assert corpus.splits["train"][0].sentences[0].written == "It isn't 很好."
     assert corpus.spell(["good"]) == ["Good"]
+
+
+@pytest.mark.parametrize("home", ["", "train/"])
+def test_a_folder_of_texts_is_a_class_whatever_it_is_about(tmp_path, home):
+    labels = ["bus", "car", "test_tube", "train"]
+    corpus = read(tmp_path, {f"{home}{label}/1.txt": label for label in labels})
+    assert [example.label for example in corpus.splits["train"]] == labels
+
+
+def test_two_sets_of_text_folders_are_not_joined(tmp_path):
+    files = {f"{home}/{y}/1.txt": y for home in ("fit", "unseen") for y in ("good", "bad")}
+    with pytest.raises(InputError, match="could be different splits"):
+        read(tmp_path, files)

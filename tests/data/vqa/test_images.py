@@ -160,3 +160,22 @@ def test_hindi_questions_stay_apart_and_unknowns_are_reported(tmp_path):
     assert data.info["answers"] == ["2"]
     assert "0.0% of val, 25.0% of test" in data.notes[-2]
     assert "0.0% of val, 50.0% of test" in data.notes[-1]
+
+
+def test_a_missing_test_image_is_not_taken_from_the_training_folder(tmp_path):
+    for split in ("train", "test"):
+        write_table(tmp_path / split / "metadata.csv", ["0.png"])
+    write_picture(tmp_path / "train/0.png")
+    with pytest.raises(InputError, match=r"The first is test/0\.png"):
+        read(tmp_path)
+
+
+def test_one_table_about_a_test_folder_gets_a_warning(tmp_path):
+    write_table(
+        tmp_path / "metadata.csv",
+        names := [f"{x}/{i}.png" for x in ("train", "test") for i in range(2)],
+    )
+    for name in names:
+        write_picture(tmp_path / name)
+    notes = VQA(encoder="scratch", image_size=32).load(tmp_path, None).notes
+    assert any(note.startswith("Warning: images in test folders are trained on") for note in notes)
