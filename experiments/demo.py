@@ -35,7 +35,7 @@ def table(vqa: Results, vae: Results) -> Table:
 
     rows = [
         row("VQA: accuracy when the usual answers change, %", vqa, "test", "accuracy"),
-        row("VQA: accuracy when they stay the same, %", vqa, "val", "accuracy"),
+        row("VQA: validation accuracy, where they do not, %", vqa, "val", "accuracy"),
         row("VAE: accuracy on the digit, %", vae, "test", "accuracy"),
         row("VAE: decoder calls per image", vae, "test", "decoder_calls"),
     ]
