@@ -217,3 +217,9 @@ def test_train_prints_the_tables_that_it_was_asked_for(stored, monkeypatch, caps
     monkeypatch.setattr(train, "evaluate", lambda *args, **options: result("genre"))
     assert main(["train", "vqa", "--group-by", "genre"]) == 0
     assert "some-genre" in capsys.readouterr().out
+
+
+def test_other_data_is_blamed_on_the_flag_that_was_left_out():
+    run, other = store(Own(where=("lang=en",))), load(Toy(), None)
+    with pytest.raises(train.InputError, match=r"where was \['lang=en'\], and is now None"):
+        open_run(run, Own(), 0, dataclasses.replace(other, fingerprint="other"))

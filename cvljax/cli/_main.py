@@ -175,7 +175,9 @@ def _group_tables(
 
     titles = list(map(group_title, task.group_by)) if isinstance(task, GroupSettings) else []
     if not set(titles) <= set(result["tables"]):
-        result = train.evaluate(type(task), out, data=options.data, devices=options.devices)
+        result = train.evaluate(
+            type(task), out, data=options.data, devices=options.devices, verbose=False
+        )
     return {title: result["tables"][title] for title in titles}
 
 

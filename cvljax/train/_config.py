@@ -205,10 +205,17 @@ def open_run(run: RunFolder, task: Task, seed: int, data: Loaded) -> int:
     if run.has("config"):
         config = run.config()
         if config["data"]["fingerprint"] != data.fingerprint:
+            before, now = config["settings"], _settings(task)
+            # A flag such as --where may move, but decides what is read.
+            changes = "".join(
+                f"\n  {name} was {before[name] or None}, and is now {now[name] or None}"
+                for name in sorted(movable(type(task)) & before.keys())
+                if before[name] != now[name]
+            )
             raise InputError(
                 f"{run.path} was trained on other data than {data.path or 'the generated set'} "
                 f"holds now (it read {config['data']['path'] or 'generated data'}). "
-                "Use that data, or another --out."
+                f"Use that data, or another --out.{changes}"
             )
         if task.steps > config["steps"]:
             run.forget_result()
