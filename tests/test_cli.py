@@ -61,7 +61,7 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         ("train vqa --batch-size 4 --accumulate 4", "takes partners from the batch"),
         ("train vqa --devices 0", "devices must be positive"),
         ("train vqa --data absent", "absent does not exist"),
-        ("train vqa --data .", "has no questions"),
+        ("train vqa --data .", "has no usable file"),
         ("train semisup-vae --data .", "has no train-images-idx3-ubyte"),
         ("compare vqa --method erm", "--methods"),
         ("compare vqa --methods erm erm", "different methods"),
@@ -70,7 +70,7 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         ("compare semisup-vae --natural=more.csv", "cannot score a further file"),
         ("evaluate .", "not a run folder"),
         ("predict . --question why", "not a run folder"),
-        ("split . --out ../sides", "has no questions"),
+        ("split . --out ../sides", "has no usable file"),
     ],
 )
 def test_bad_input_ends_with_status_2(command, message, tmp_path, monkeypatch, capsys):
