@@ -2,12 +2,14 @@
 
 import collections
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Sequence
 
 from cvljax._io.errors import InputError
 from cvljax.data._files import ARCHIVE, File
-from cvljax.data._reading import NATURAL, Reading
-from cvljax.data._split_names import are_versions, is_plain, mention
+from cvljax.data._reading import NATURAL, TABLES, Reading
+from cvljax.data._split_names import are_versions, is_plain, mention, words
+
+_ONE_WORD_CELL = re.compile(rb'(?:^|[,;|\t"]) *([A-Za-z]+) *(?=[,;|\t"]|$)')
 
 
 def in_classes(reading: Reading, files: Sequence[File], unit: str) -> dict[str | None, list[File]]:
@@ -59,8 +61,29 @@ def _require_one_version(reading: Reading, homes: set[tuple[str, ...]]) -> None:
         )
 
 
-def require_one_set(reading: Reading, unnamed: Iterable[File]) -> None:
-    """One class in two places may be a training and a test set, unless they are numbered parts."""
+def _lists_splits(file: File) -> bool:
+    """As CUB's train_test_split.txt does, or a metadata.csv with a split column."""
+    said = words(file.name)
+    if {"split", "splits"} & set(said) or {"train", "test"} <= set(map(mention, said)):
+        return True
+    if file.name.endswith((".mat", ".pkl", ".npy")):
+        return mention(file.name) is not None
+    if not file.name.endswith(TABLES) or file.name.endswith(".txt"):
+        return False
+    cells = {cell.decode() for line in file.lines() for cell in _ONE_WORD_CELL.findall(line)}
+    return any(is_plain(cell) and mention(cell) != "train" for cell in cells)
+
+
+def require_one_set(reading: Reading, unnamed: Collection[File]) -> None:
+    """Refuse files whose folders name no split, if some of them may be held out all the same."""
+    examples = {*unnamed, *reading.natural}
+    others = (f for f in reading.files if unnamed and reading.is_open(f) and f not in examples)
+    for file in filter(_lists_splits, others):
+        raise InputError(
+            f"{file} seems to say which files are held out, but only their folders can. Put them "
+            "in folders such as train/cat and test/cat. To train on all, put all in train/."
+        )
+    # One class in two places may be a training and a test set, unless they are numbered parts.
     places: dict[str, dict[frozenset[str], str]] = collections.defaultdict(dict)
     for *above, label in sorted({tuple(reading.path_of(file)[:-1]) for file in unnamed}):
         # An archive and what it unpacks to are one place.

@@ -139,7 +139,7 @@ def test_smaller_fractions_are_parts_of_larger_ones_with_the_same_test_split():
     loaded = [VQA(examples=400, fraction=share).load(None, None).splits for share in (0.1, 0.5, 1)]
     assert [len(splits["train"]) for splits in loaded] == [40, 200, 400]
     for small, large in itertools.pairwise(loaded):
-        assert set(small["train"].questions) < set(large["train"].questions)
+        assert all(question in large["train"].questions for question in small["train"].questions)
         assert small["test"].questions == large["test"].questions
 
 

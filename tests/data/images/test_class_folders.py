@@ -93,6 +93,28 @@ def test_a_list_of_test_images_is_not_passed_over(tmp_path):
         load(tmp_path)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("train_test_split.txt", "1 0\n2 1\n"),
+        ("lists/test_list.mat", "MATLAB 5.0"),
+        ("data_splits.mat", "MATLAB 5.0"),
+        ("metadata.csv", "file,fold\r\ncat/1.png,train\r\ncat/2.png,Test\r\n"),
+        ("metadata.jsonl", '{"file": "cat/2.png", "split": "validation"}'),
+    ],
+)
+def test_images_that_another_file_holds_out_are_not_trained_on(tmp_path, name, content):
+    write(tmp_path, 10, "images/cat", "images/dog")
+    (tmp_path / "sources.csv").write_text("file,caption\ncat/1.png,a test of the flash\n")
+    assert sum(load(tmp_path)[0]) == 20
+    (tmp_path / name).parent.mkdir(exist_ok=True)
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=f"{name} seems to say which files are held out"):
+        load(tmp_path)
+    (tmp_path / "images").rename(tmp_path / "train")
+    assert sum(load(tmp_path)[0]) == 20
+
+
 def test_numbered_parts_and_zips_beside_their_folders_are_one_set(tmp_path):
     write_splits(tmp_path, batch1=10, batch2=10)
     expected = load(tmp_path)[2].fingerprint
