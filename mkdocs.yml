@@ -18,6 +18,7 @@ nav:
       - trees.md
       - attention.md
       - experts.md
+      - encoders.md
   - counterfactual.md
   - Your own work:
       - testing.md

@@ -3,6 +3,9 @@
 from cvljax.nn._experts import Routing, SparseExperts
 from cvljax.nn._latent_tree import ArcScorer, LatentTreeEncoder, TreeEncoding
 from cvljax.nn._multi_head import SparseMultiHeadAttention
+from cvljax.nn._pretrained.block import Encoded
+from cvljax.nn._pretrained.text import TextTransformer
+from cvljax.nn._pretrained.vision import VisionTransformer
 from cvljax.nn._pythia import Pythia
 from cvljax.nn._resnet import ResNet18
 from cvljax.nn._sparse_attention import sparse_attention
@@ -13,6 +16,7 @@ from cvljax.nn._updn import UpDn
 __all__ = [
     "ArcScorer",
     "Attended",
+    "Encoded",
     "LatentTreeEncoder",
     "Pythia",
     "ResNet18",
@@ -20,9 +24,11 @@ __all__ = [
     "SparseExperts",
     "SparseMultiHeadAttention",
     "StructuredAttention",
+    "TextTransformer",
     "TreeEncoding",
     "TreeLSTM",
     "TreeStates",
     "UpDn",
+    "VisionTransformer",
     "sparse_attention",
 ]

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.numpy import load_file
 
 from cvljax._io.errors import InputError
+from cvljax.nn._pretrained.files import WEIGHTS, fetch
 
 PRETRAINED = "timm/resnet18.a1_in1k"
 # Cached features are known by the name alone, so the name must always mean the same weights.
@@ -104,16 +105,10 @@ class ResNet18(nnx.Module):
 
 
 def _download() -> Path:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    # Asking the hub first would stall a machine that is offline but has the file.
-    file = PRETRAINED, "model.safetensors"
-    if isinstance(cached := try_to_load_from_cache(*file, revision=REVISION), str):
-        return Path(cached)
     try:
-        return Path(hf_hub_download(*file, revision=REVISION))
-    except Exception as error:  # The hub's client raises its HTTP library's own types.
+        return fetch(PRETRAINED, WEIGHTS, REVISION)
+    except OSError as error:
         raise InputError(
             f"The ResNet-18 weights (model.safetensors of {PRETRAINED}) could not be fetched from "
-            f"the Hugging Face Hub: {type(error).__name__}."
+            f"the Hugging Face Hub: {error}."
         ) from None

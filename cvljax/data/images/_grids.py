@@ -12,15 +12,19 @@ from cvljax.data.images._decoding import Source, decode, identity
 from cvljax.data.images._regions import Record, Regions, cached_regions
 
 Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
-"""From pixels `(batch, size, size, 3)` to a square grid of features `(batch, cells, width)`."""
+"""From pixels `(batch, size, size, 3)` to a square grid of features `(batch, cells, width)`.
+
+One cell more than a square has, the last, stands for the whole image.
+"""
 
 _BATCH = 16
 
 
 def _grid_boxes(cells: int) -> NDArray[np.float32]:
     side = math.isqrt(cells)
-    y, x = np.divmod(np.arange(cells), side)
-    return np.array(np.stack([x, y, x + 1, y + 1], axis=1) / side, np.float32)
+    y, x = np.divmod(np.arange(side**2), side)
+    grid = np.stack([x, y, x + 1, y + 1], axis=1) / side
+    return np.array([*grid, *[(0, 0, 1, 1)] * (cells - side**2)], np.float32)
 
 
 def read_images(
@@ -32,13 +36,13 @@ def read_images(
     """The store of the images' grids. The encoder is made only if the cache lacks them."""
 
     def records() -> Iterator[Record]:
-        encode, keys = make_encoder(), list(images)
+        encode, keys, batch = make_encoder(), list(images), 1 if len(images) == 1 else _BATCH
         with progress_bar("Encoding images", len(keys)) as show:
-            for start in range(0, len(keys), _BATCH):
-                contents = {key: images[key].read() for key in keys[start : start + _BATCH]}
+            for start in range(0, len(keys), batch):
+                contents = {key: images[key].read() for key in keys[start : start + batch]}
                 pixels = np.stack([decode(images[key], c, size) for key, c in contents.items()])
                 # A full batch every time, so that the encoder compiles once.
-                grids = encode(np.resize(pixels, (_BATCH, *pixels.shape[1:])))
+                grids = encode(np.resize(pixels, (batch, *pixels.shape[1:])))
                 for (key, content), own, grid in zip(contents.items(), pixels, grids, strict=False):
                     made_from = encoder_name.encode() + identity(images[key], content, own)
                     yield Record(key, grid, _grid_boxes(len(grid)), made_from)

@@ -14,6 +14,7 @@ from cvljax.data.vqa._sources import (
     read_questions,
 )
 from cvljax.data.vqa._splits import complete_questions, hold_out, pooled
+from cvljax.data.vqa._text_features import TextEncoder, encode_texts, read_text_features
 from cvljax.data.vqa._vocabulary import (
     PADDING,
     UNKNOWN,
@@ -34,9 +35,11 @@ __all__ = [
     "Found",
     "Question",
     "Splits",
+    "TextEncoder",
     "change_priors",
     "complete_questions",
     "encode",
+    "encode_texts",
     "encode_words",
     "generate_scenes",
     "group_of",
@@ -50,5 +53,6 @@ __all__ = [
     "read_asked",
     "read_feature_file",
     "read_questions",
+    "read_text_features",
     "write_vqa_cp",
 ]

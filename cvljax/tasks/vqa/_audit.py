@@ -9,7 +9,7 @@ from flax import nnx
 
 from cvljax import counterfactual as cf
 from cvljax.counterfactual._audit import FEWEST
-from cvljax.tasks.vqa._data import Examples
+from cvljax.tasks.vqa._data import Examples, with_vectors
 from cvljax.tasks.vqa._model import Model
 
 TITLE = "Shortcut audit: how often a validation answer survives a replacement, in percent"
@@ -35,7 +35,9 @@ def audit_rows(model: Model, examples: Examples, batch: int) -> list[dict[str, A
     graph, weights = nnx.split(model)
     findings = cf.audit(
         lambda x: _answer(
-            graph, weights, {"tokens": x["question"], **examples.look_up(stored[x["image"]])}
+            graph,
+            weights,
+            with_vectors(x["question"], examples.texts) | examples.look_up(stored[x["image"]]),
         ),
         {"image": images, "question": examples.columns["tokens"][rows]},
         [examples.questions[row].question_type for row in rows],

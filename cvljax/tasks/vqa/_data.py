@@ -19,6 +19,7 @@ from cvljax.nn._layers import PatchEncoder
 from cvljax.tasks._data_settings import selection
 from cvljax.tasks._groups import Cells, require_groups
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
+from cvljax.tasks.vqa._encoders import LEARNED, image_regions, question_features
 from cvljax.train import Data
 
 if TYPE_CHECKING:
@@ -34,17 +35,48 @@ class Examples:
     images: NDArray[np.int64]
     regions: Regions
     slots: int
+    texts: Regions | None = dataclasses.field(default=None, kw_only=True)
+    """The questions' given vectors, whose rows the tokens then count from one."""
 
     def __len__(self) -> int:
         return len(self.images)
 
     def __getitem__(self, rows: NDArray[np.int64]) -> dict[str, Any]:
         text = {name: column[rows] for name, column in self.columns.items()}
-        return {**text, **self.look_up(self.images[rows])}
+        words = with_vectors(text["tokens"], self.texts)
+        return {**text, **words, **self.look_up(self.images[rows])}
 
     def look_up(self, images: NDArray[np.int64]) -> dict[str, Any]:
         features, mask = self.regions.gather(images, self.slots)
         return {"regions": features, "region_mask": mask}
+
+
+def with_vectors(tokens: NDArray[np.int32], texts: Regions | None) -> dict[str, Any]:
+    """What a batch holds of these questions."""
+    if texts is None:
+        return {"tokens": tokens}
+    # The model masks what padding reads.
+    return {"tokens": tokens, "word_features": texts.features[np.asarray(tokens) - 1]}
+
+
+def to_tokens(task: "VQA", texts: Regions, asked: list[str]) -> tuple[NDArray[np.int32], int]:
+    """The questions as rows of `texts`, and how many of them are cut."""
+    own = np.array([texts.index[text] for text in asked], np.int64)
+    starts, counts = texts.offsets[own, None], np.diff(texts.offsets)[own, None]
+    places = np.arange(min(texts.most, task.max_words))
+    tokens = np.where(places < counts, starts + places + 1, vqa.PADDING)
+    return tokens.astype(np.int32), int(np.sum(counts > task.max_words))
+
+
+def read_texts(
+    task: "VQA", asked: list[str], info: dict[str, Any] | None
+) -> tuple[Regions | None, str]:
+    """The questions' given vectors, if the task has any, and what they were made by."""
+    texts, source = question_features(task, asked)
+    source += "" if texts is None else f" vectors of width {texts.width}"
+    if info is not None and (before := info.get("word_source", LEARNED)) != source:
+        raise InputError(f"The run reads its questions as {before}, but these are {source}.")
+    return texts, source
 
 
 def reads_images(task: "VQA") -> bool:
@@ -59,8 +91,14 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
         name: np.array([regions.index[q.image] for q in questions], np.int64)
         for name, questions in splits.items()
     }
+    asked = {name: [q.text for q in questions] for name, questions in splits.items()}
+    texts, word_source = read_texts(task, list(itertools.chain(*asked.values())), info)
     if info is None:
         info = _describe(task, splits["train"], regions, images["train"], source)
+        if texts is not None:
+            mean, scale = _moments(texts, [texts.index[text] for text in asked["train"]])
+            given = {"word_source": word_source, "word_mean": mean, "word_scale": scale}
+            info |= {**given, "words": info["words"][: vqa.UNKNOWN + 1]}
         if task.glove is not None:
             vectors = read_vectors(task.glove, info["words"], tokenizer)
             initial["network.embed.embedding"] = vectors
@@ -73,20 +111,27 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
 
     words = {name: [tokenizer.words(q.text) for q in each] for name, each in splits.items()}
     lengths = list(map(len, itertools.chain(*words.values())))
-    if cut := sum(length > task.max_words for length in lengths):
-        notes.append(f"{cut:,} questions are cut to {task.max_words} words; see --max-words.")
+    cut = sum(length > task.max_words for length in lengths) if texts is None else 0
     width = min(max(*lengths, 1), task.max_words)
-    digest = hashlib.sha256(regions.fingerprint.encode())
+    digest = hashlib.sha256((regions.fingerprint + (texts.fingerprint if texts else "")).encode())
     examples = {}
     for name, questions in splits.items():
         columns = vqa.encode(questions, info["words"], info["answers"], width, tokenizer)
-        examples[name] = Examples(questions, columns, images[name], regions, regions.most)
+        if texts is not None:
+            columns["tokens"], longer = to_tokens(task, texts, asked[name])
+            cut += longer
+        examples[name] = Examples(
+            questions, columns, images[name], regions, regions.most, texts=texts
+        )
         digest.update("\n".join(question.image for question in questions).encode())
         for column in columns.values():
             digest.update(column.data)
+    if cut:
+        notes.append(f"{cut:,} questions are cut to {task.max_words} words; see --max-words.")
     if path is not None:
         flat = {name: itertools.chain(*each) for name, each in words.items()}
-        notes += [*vocabulary_notes(flat, info["words"]), _answers_note(examples, info["answers"])]
+        notes += vocabulary_notes(flat, info["words"]) if texts is None else []
+        notes.append(_answers_note(examples, info["answers"]))
     if path is not None and "test" in examples:
         # What this costs in accuracy is what the model gains from the images.
         shuffled = np.random.default_rng(0).permutation(images["test"])
@@ -118,20 +163,25 @@ def _describe(
         raise InputError(
             f"No training answer occurs {task.min_answer_count} times. Lower --min-answer-count."
         )
-    mean, variance = regions.moments(np.array(list(dict.fromkeys(images.tolist()))))
-    # The floor keeps a feature that is almost always zero from being blown up.
-    scale = np.sqrt(variance + (0.01 * variance.mean() or 1))
+    mean, scale = _moments(regions, images.tolist())
     words = vqa.list_words(
         [q.text for q in questions], task.min_word_count, TOKENIZERS[task.tokenizer]
     )
-    moments = {"mean": mean.tolist(), "scale": scale.tolist()}
-    return {"source": source, "words": words, "answers": answers, **moments}
+    return {"source": source, "words": words, "answers": answers, "mean": mean, "scale": scale}
+
+
+def _moments(store: Regions, members: list[int]) -> tuple[list[float], list[float]]:
+    mean, variance = store.moments(np.array(list(dict.fromkeys(members))))
+    # The floor keeps a feature that is almost always zero from being blown up.
+    return mean.tolist(), np.sqrt(variance + (0.01 * variance.mean() or 1)).tolist()
 
 
 def to_regions(task: "VQA", found: vqa.Found) -> tuple[Regions, str]:
     """With what they were made by."""
     if isinstance(found, Regions):
         return found, "bottom-up"
+    if task.image_model is not None:
+        return image_regions(task, found)
     if task.encoder == "scratch":
         patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
         size = task.image_size // CELL * PatchEncoder.PATCH

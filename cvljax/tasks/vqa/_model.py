@@ -13,12 +13,15 @@ from cvljax.data.vqa import PADDING
 from cvljax.nn import Pythia, UpDn
 from cvljax.nn._layers import GRU, PatchEncoder, dropout
 from cvljax.structures import BitVector
+from cvljax.tasks.vqa._encoders import TRANSFORMER
 
 if TYPE_CHECKING:
     from cvljax.tasks.vqa._task import VQA
 
 Inputs = Mapping[str, Any]
 """Each modality's values and, last, its mask of real positions."""
+
+_REGION_DROPOUT = {"resnet18": 0.6, TRANSFORMER: 0.3}
 
 
 class Answered(NamedTuple):
@@ -54,6 +57,24 @@ class QuestionOnly(nnx.Module):
         return logits
 
 
+class GivenWords(nnx.Module):
+    """Embeddings from the vectors of a frozen encoder, or from the user's."""
+
+    def __init__(self, info: dict[str, Any], embedding: int, rngs: nnx.Rngs) -> None:
+        self.mean = nnx.Variable(jnp.array(info["word_mean"], jnp.float32))
+        self.scale = nnx.Variable(jnp.array(info["word_scale"], jnp.float32))
+        self.project = nnx.Linear(len(info["word_mean"]), embedding, rngs=rngs)
+
+    def __call__(self, vectors: Array) -> Array:
+        return self.project((vectors - self.mean[...]) / self.scale[...])
+
+
+def _mean_word(words: Array, real: Array) -> tuple[Array, Array]:
+    """Each question as one word, the mean of its own."""
+    total = jnp.sum(words, axis=1, keepdims=True, where=real[..., None])
+    return total / jnp.maximum(real.sum(1), 1)[:, None, None], real.any(1, keepdims=True)
+
+
 class Model(nnx.Module):
     """A network behind the standardisation and projection of the regions."""
 
@@ -69,7 +90,7 @@ class Model(nnx.Module):
         elif task.region_width:
             layers = [nnx.Linear(len(info["mean"]), width, rngs=rngs)]
         self.project = nnx.data(layers)
-        usual = 0.6 if info["source"] == "resnet18" else 0.0
+        usual = _REGION_DROPOUT.get(info["source"].split()[0], 0.0)
         self.region_dropout = usual if task.region_dropout is None else task.region_dropout
         words, answers = len(info["words"]), len(info["answers"])
         embedding = info.get("embedding", task.embedding)
@@ -86,14 +107,21 @@ class Model(nnx.Module):
             "question-only": lambda: QuestionOnly(task, words, embedding, answers, rngs),
         }
         self.network: Any = makers[task.model]()
+        self.mean_words, self.given_words = task.mean_words, "word_source" in info
+        if self.given_words:
+            self.network.embed = GivenWords(info, embedding, rngs)
         self.widths = self.network.question_width, width, answers
         self.expert: Any = nnx.data(None)
 
     def encode(self, batch: Any, keys: Array | None = None, *, words: bool = False) -> Inputs:
         """All that precedes the mix. With `words`, the question stops short of the GRU."""
         real = batch["tokens"] != PADDING
-        embedded = self.network.embed(batch["tokens"])
-        question = embedded if words else self.network.read(embedded, real)
+        given = batch["word_features" if self.given_words else "tokens"]
+        if self.given_words and self.mean_words and not words:
+            # The embedding is affine, so the mean may come first, which is far less work.
+            given, real = _mean_word(given, real)
+        embedded = self.network.embed(given)
+        question = embedded if words else self._read(embedded, real)
         regions = (batch["regions"] - self.mean[...]) / self.scale[...]
         if self.blind:
             # Zeros would switch the product with the question off for good.
@@ -113,8 +141,11 @@ class Model(nnx.Module):
 
     def question(self, inputs: Inputs) -> Array:
         values, mask = inputs["question"]
-        encoded: Array = self.network.read(values, mask) if values.ndim == 3 else values
+        encoded: Array = self._read(values, mask) if values.ndim == 3 else values
         return encoded
+
+    def _read(self, words: Array, real: Array) -> Any:
+        return self.network.read(*(_mean_word(words, real) if self.mean_words else (words, real)))
 
     def __call__(self, inputs: Inputs, keys: Array | None = None) -> Answered:
         question, (regions, region_keys, real) = self.question(inputs), inputs["image"]

@@ -20,11 +20,15 @@ from cvljax.tasks.vqa._data import (
     Examples,
     one_blank_region,
     read,
+    read_texts,
     reads_images,
     require_same_regions,
     to_regions,
+    to_tokens,
     wants_features,
+    with_vectors,
 )
+from cvljax.tasks.vqa._encoders import TRANSFORMER
 from cvljax.tasks.vqa._model import Answered, Model
 from cvljax.train import Trained
 from cvljax.train._task import Rows
@@ -44,11 +48,16 @@ class OneQuestion:
     images: Path | None = None
     """A folder or zip with the images or their region features; by default the run's."""
     weights: Path | None = None
-    """Where the ResNet's weights are now."""
+    """Where the image encoder's weights are now."""
+    text_weights: Path | None = None
+    """Where the text encoder's folder is now."""
+    question_features: Path | None = None
+    """For a run on your own features of questions, a file that has those asked."""
 
     def moved(self, task: Any) -> Any:
         """The task, with the paths that this query gives."""
-        paths = {name: Path(x) for name in ("images", "weights") if (x := getattr(self, name))}
+        names = "images", "weights", "text_weights", "question_features"
+        paths = {name: Path(x) for name in names if (x := getattr(self, name))}
         return dataclasses.replace(task, **paths)
 
 
@@ -67,8 +76,8 @@ def predict(task: "VQA", trained: Trained, query: Query) -> Rows:
     asked = vqa.read_asked(Path(query.questions), task.columns)
     questions, regions = _stored(task, trained, asked)
     images = np.array([regions.index[question.image] for question in questions])
-    tokens = _tokens(task, trained.info, [question.text for question in questions])
-    examples = Examples(questions, {"tokens": tokens}, images, regions, regions.most)
+    tokens, texts = _tokens(task, trained.info, [question.text for question in questions])
+    examples = Examples(questions, {"tokens": tokens}, images, regions, regions.most, texts=texts)
     rows = []
     for q, (index, chance) in zip(asked, apply(_best, task, trained.model, examples), strict=True):
         best = trained.info["answers"][index]
@@ -105,8 +114,8 @@ def prepare(
     if not (words := TOKENIZERS[task.tokenizer].words(query.question or "")):
         raise InputError("Give a question of at least one word, with --question.")
     text, name = str(query.question), "" if query.image is None else str(query.image).strip()
-    tokens = _tokens(task, trained.info, [text])
-    pairs = zip(words, tokens[0], strict=False)
+    tokens, texts = _tokens(task, trained.info, [text])
+    pairs = zip(words, tokens[0] if texts is None else (), strict=False)
     if unknown := [word for word, token in pairs if token == vqa.UNKNOWN]:
         say(f"The run does not know these words: {', '.join(unknown)}.")
     path, boxes = Path(name).expanduser(), None
@@ -117,7 +126,7 @@ def prepare(
         rows = regions.rows(regions.index[question.image])
         features, boxes = regions.features[rows], regions.boxes[rows]
     mask = np.ones((1, len(features)), bool)
-    return {"tokens": tokens, "regions": features[None], "region_mask": mask}, boxes
+    return {**with_vectors(tokens, texts), "regions": features[None], "region_mask": mask}, boxes
 
 
 def _named_image(
@@ -142,21 +151,32 @@ def _named_image(
     return [question], regions
 
 
-def _tokens(task: "VQA", info: dict[str, Any], texts: list[str]) -> NDArray[np.int32]:
-    tokenizer = TOKENIZERS[task.tokenizer]
-    lengths = [len(tokenizer.words(text)) for text in texts]
-    if cut := sum(length > task.max_words for length in lengths):
+def _tokens(
+    task: "VQA", info: dict[str, Any], asked: list[str]
+) -> tuple[NDArray[np.int32], Regions | None]:
+    """With the store of given vectors that they refer to, if the run reads such."""
+    if (texts := read_texts(task, asked, info)[0]) is not None:
+        tokens, cut = to_tokens(task, texts, asked)
+    else:
+        tokenizer = TOKENIZERS[task.tokenizer]
+        lengths = [len(tokenizer.words(text)) for text in asked]
+        width = min(max(*lengths, 1), task.max_words)
+        tokens = vqa.encode_words(asked, info["words"], width, tokenizer)
+        cut = sum(length > task.max_words for length in lengths)
+    if cut:
         say(f"{cut:,} questions are cut to {task.max_words} words, as in training.")
-    return vqa.encode_words(texts, info["words"], min(max(*lengths, 1), task.max_words), tokenizer)
+    return tokens, texts
 
 
 def _from_file(task: "VQA", info: dict[str, Any], name: str, path: Path) -> Regions:
-    if info["source"] not in ("resnet18", "scratch"):
+    if not info["source"].startswith(("resnet18", "scratch", TRANSFORMER)):
         raise InputError(
             f"The run learned from {info['source']} features, which cvljax cannot make from "
             f"{path}. Give --image a .npy file of features, or the id of an image in the data."
         )
-    return to_regions(task, {name: File(path)})[0]
+    regions, source = to_regions(task, {name: File(path)})
+    require_same_regions(info, source, regions.width, task.weights or path)
+    return regions
 
 
 def _stored(

@@ -20,7 +20,7 @@ from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._interventions import InterventionSettings, check_interventions, first_state
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
-from cvljax.tasks.vqa import _audit, _data, _explain, _loss, _predict
+from cvljax.tasks.vqa import _audit, _data, _encoders, _explain, _loss, _predict
 from cvljax.tasks.vqa._methods import METHODS, check_method
 from cvljax.tasks.vqa._model import Model
 from cvljax.train import Data, Output, Step, Trained
@@ -72,6 +72,16 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
             "fusion": 32,
             "search_steps": 2,
         },
+        "pretrained": {
+            "image_model": "facebook/dinov2-small",
+            "text_model": "sentence-transformers/all-MiniLM-L6-v2",
+            "image_size": 224,
+            "max_words": 32,
+            "mean_words": True,
+            "min_answer_count": 1,
+            "embedding": 128,
+            "region_width": 128,
+        },
         "paper": _PAPER,
         "paper-pythia": {
             **_PAPER,
@@ -109,9 +119,19 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     encoder: Literal["resnet18", "scratch"] = "resnet18"
     """How plain images become regions: a pretrained ResNet-18, or a small trained encoder."""
     weights: Path | None = None
-    """A local model.safetensors for the ResNet-18, in place of the download."""
+    """A local model.safetensors of the ResNet-18, or folder of --image-model, for offline use."""
+    image_model: str | None = None
+    """A frozen DINOv2 or SigLIP in place of the ResNet-18: NAME[@REVISION] on the Hub."""
+    grid: int = 4
+    """--image-model's patches are averaged into this many rows and columns of regions."""
+    text_model: str | None = None
+    """A frozen BERT or SigLIP in place of learned word embeddings: NAME[@REVISION] on the Hub."""
+    text_weights: Path | None = None
+    """A local folder of --text-model, for offline use."""
+    question_features: Path | None = None
+    """An .npz file with the arrays questions and features, in place of --text-model's."""
     image_size: int = 160
-    """The side that plain images are scaled to. Each 32 pixels give one row of regions."""
+    """The side that plain images are scaled to. The ResNet gives one row of regions per 32."""
     blind: bool = False
     """Give the same network one constant region in place of the image."""
     held_out: float = 0.1
@@ -150,10 +170,12 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     """The width of Pythia's joint layers."""
     embedding: int = 64
     """The width of a word embedding. With --glove it is that file's."""
+    mean_words: bool = False
+    """The GRU reads only the mean of a question's embeddings, which suits --text-model."""
     region_width: int = 64
     """Regions are first projected to this width, which saves time; 0 keeps theirs."""
     region_dropout: float | None = None
-    """The dropout rate of the regions' features; by default 0.6 for the ResNet's, else 0."""
+    """The regions' dropout rate; by default 0.6 (ResNet), 0.3 (--image-model) or 0."""
     attention_dropout: float = 0.0
     """The dropout rate before the attention scores."""
     dropout: float = 0.5
@@ -195,6 +217,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         require_positive(self, "partners")
         given = () if self.strength is None else ("strength",)
         require_range(self, 0, math.inf, "entropy_weight", *given)
+        _encoders.check_encoders(self)
         check_optimizer(self)
         check_interventions(self, METHODS)
 

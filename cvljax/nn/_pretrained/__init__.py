@@ -1,0 +1,1 @@
+"""Pretrained Transformers, from the files that `transformers` writes."""

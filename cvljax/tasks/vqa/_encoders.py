@@ -1,0 +1,105 @@
+"""Frozen Transformers, whose features of the images and the questions are cached."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jax import Array
+from numpy.typing import NDArray
+
+from cvljax._io.errors import InputError
+from cvljax.data import File, vqa
+from cvljax.data.images import Encoder, Regions, Source, read_images
+from cvljax.nn import TextTransformer, VisionTransformer
+from cvljax.nn._pretrained import text, vision
+from cvljax.nn._pretrained.files import locate
+from cvljax.train._task import require_positive
+
+if TYPE_CHECKING:
+    from cvljax.tasks.vqa._task import VQA
+
+LEARNED, TRANSFORMER = "words of its own vocabulary", "transformer"
+
+
+def _find(name: str, copy: Path | None, files: Sequence[str], flag: str) -> tuple[Path, str]:
+    """The model's folder, and a digest of its files, which is the same wherever they lie."""
+    model, _, revision = name.partition("@")
+    try:
+        folder = locate(Path(copy), files, None) if copy else locate(model, files, revision or None)
+    except InputError as error:
+        raise InputError(f"{error}\nGive the folder of {model} with {flag}.") from None
+    digests = " ".join(File(folder / file).digest() for file in files)
+    return folder, hashlib.sha256(digests.encode()).hexdigest()[:16]
+
+
+def _shares(patches: int, cells: int) -> NDArray[np.float32]:
+    """What each patch of a row gives to each cell's mean. A patch may straddle two cells."""
+    overlap = np.eye(patches).repeat(cells, 0).reshape(cells, patches, patches).mean(1)
+    return np.asarray(overlap, np.float32)
+
+
+def _image_encoder(folder: Path, size: int, cells: int) -> Encoder:
+    model = VisionTransformer.pretrained(folder)
+    if size < cells * model.patch_size:
+        raise InputError(
+            f"--image-size {size} has fewer than --grid {cells} patches of {model.patch_size} "
+            "pixels to a side."
+        )
+
+    @nnx.jit
+    def run(model: VisionTransformer, pixels: Any) -> Array:
+        tokens, pooled = model(pixels)
+        side = math.isqrt(tokens.shape[1])
+        shares, patches = _shares(side, cells), tokens.reshape(len(tokens), side, side, -1)
+        grid = jnp.einsum("ry,cx,byxw->brcw", shares, shares, patches)
+        return jnp.concatenate([grid.reshape(len(grid), cells**2, -1), pooled[:, None]], axis=1)
+
+    return lambda pixels: np.asarray(run(model, pixels))
+
+
+def image_regions(task: "VQA", images: Mapping[str, Source]) -> tuple[Regions, str]:
+    """Each image's grid of mean patches and, last, its summary. With what they were made by."""
+    folder, digest = _find(str(task.image_model), task.weights, vision.FILES, "--weights")
+    size, source = task.image_size, f"{TRANSFORMER} {digest}"
+    name = f"{source} on a grid of {task.grid}"
+    return read_images(images, size, name, lambda: _image_encoder(folder, size, task.grid)), source
+
+
+def _text_encoder(folder: Path) -> vqa.TextEncoder:
+    model = TextTransformer.pretrained(folder)
+    run = nnx.jit(lambda model, ids, mask: model(ids, mask).tokens)
+
+    def encode(texts: Sequence[str]) -> list[NDArray[Any]]:
+        # Few lengths, so that the encoder compiles few times.
+        length = min(-(-model.tokenize(texts)[0].shape[1] // 16) * 16, model.max_length)
+        ids, mask = model.tokenize(texts, length)
+        tokens = np.asarray(run(model, ids, mask))
+        return [own[real] for own, real in zip(tokens, mask, strict=True)]
+
+    return encode
+
+
+def question_features(task: "VQA", texts: Sequence[str]) -> tuple[Regions | None, str]:
+    """The texts' vectors and what they were made by, unless the model learns its own words."""
+    if task.question_features is not None:
+        return vqa.read_text_features(Path(task.question_features), texts), "your own"
+    if task.text_model is None:
+        return None, LEARNED
+    folder, digest = _find(task.text_model, task.text_weights, text.FILES, "--text-weights")
+    source = f"{TRANSFORMER} {digest}"
+    return vqa.encode_texts(texts, source, lambda: _text_encoder(folder)), source
+
+
+def check_encoders(task: "VQA") -> None:
+    require_positive(task, "grid")
+    if task.image_model is not None and task.encoder == "scratch":
+        raise InputError("--encoder scratch and --image-model exclude each other.")
+    if task.glove is not None and (task.text_model or task.question_features):
+        raise InputError("--glove has no use with --text-model or --question-features.")
+    if task.text_weights is not None and task.text_model is None:
+        raise InputError("--text-weights is a copy of --text-model, which is not given.")

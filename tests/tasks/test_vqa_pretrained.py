@@ -1,0 +1,178 @@
+"""The vqa task on frozen encoders, which are tiny ones here, and on a user's own features."""
+
+import json
+
+import jax
+import numpy as np
+import pytest
+from flax import nnx
+from PIL import Image
+
+from cvljax import train
+from cvljax.cli import main
+from cvljax.nn import TextTransformer, VisionTransformer
+from cvljax.tasks import VQA
+from cvljax.train import InputError
+from cvljax.train._batches import load, make_batch
+from cvljax.train._steps import Stepper, make_mesh
+from tests.pretrained import noise, tensors_of, write_model
+
+SMALL = {"hidden": 16, "embedding": 8, "region_width": 8, "batch_size": 16, "image_size": 32}
+COLOUR, THERE = "What color is it?", "Is it?"
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    folder, rows = tmp_path_factory.mktemp("data"), ["question,answer,image"]
+    for image in range(30):
+        colour = ("red", "blue")[image % 2]
+        Image.new("RGB", (40, 30), colour).save(folder / f"{image}.png")
+        rows += [f"{COLOUR},{colour},{image}.png", f"{THERE},yes,{image}.png"]
+    (folder / "questions.csv").write_text("\n".join(rows))
+    return folder
+
+
+@pytest.fixture(scope="module")
+def frozen(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    folders = {"weights": "dinov2", "text_weights": "bert"}
+    return {flag: write_model(root / family, family) for flag, family in folders.items()}
+
+
+def make(frozen, **settings):
+    return VQA.from_preset("pretrained", **{"method": "erm", **SMALL, **frozen, **settings})
+
+
+def other_weights(folder, family):
+    return write_model(folder, family, {name: -x for name, x in tensors_of(family).items()})
+
+
+def test_the_features_are_the_encoders_own(tmp_path, frozen):
+    pixels = noise(32, 32)[0]
+    for name in range(3):
+        Image.fromarray(pixels).save(tmp_path / f"{name}.png")
+    for name, split in enumerate(["train", "val", "test"]):
+        rows = f"question,answer,image\n{COLOUR},red,{name}.png\n{THERE},no,{name}.png"
+        (tmp_path / f"{split}.csv").write_text(rows)
+    examples = make(frozen, grid=2).load(tmp_path, None).splits["train"]
+    batch, run = examples[np.arange(2)], nnx.jit(lambda model, *inputs: model(*inputs))
+    patches, pooled = jax.device_get(
+        run(VisionTransformer.pretrained(frozen["weights"]), pixels[None])
+    )
+    top_right = patches.reshape(8, 8, -1)[:4, 4:].mean((0, 1))
+    np.testing.assert_allclose(batch["regions"][0, [1, 4]], [top_right, pooled[0]], atol=1e-5)
+    assert examples.regions.boxes[[1, 4]].tolist() == [[0.5, 0, 1, 0.5], [0, 0, 1, 1]]
+    text = TextTransformer.pretrained(frozen["text_weights"])
+    ids, mask = text.tokenize([COLOUR, THERE])
+    np.testing.assert_array_equal(batch["tokens"] != 0, mask)
+    expected = np.asarray(run(text, ids, mask).tokens)
+    np.testing.assert_allclose(batch["word_features"][mask], expected[mask], atol=1e-5)
+
+
+def test_the_cache_knows_a_model_by_its_files(tmp_path, data, frozen, monkeypatch):
+    first = make(frozen).load(data, None)
+    for flag, family in [("weights", "dinov2"), ("text_weights", "bert")]:
+        other = make(frozen, **{flag: other_weights(tmp_path / family, family)})
+        assert other.load(data, None).fingerprint != first.fingerprint
+        with pytest.raises(InputError, match=r"The run .* transformer \w+ .*, but"):
+            other.load(data, first.info)
+    (write_model(tmp_path, "dinov2") / "preprocessor_config.json").write_text(
+        json.dumps({"image_mean": [0, 0, 0]})
+    )
+    regions = make(frozen, weights=tmp_path).load(data, None).splits["val"].regions
+    assert not np.allclose(regions.features, first.splits["val"].regions.features, atol=0.01)
+    for kind in (VisionTransformer, TextTransformer):
+        monkeypatch.delattr(kind, "pretrained")
+    copies = {"weights": write_model(tmp_path, "dinov2")}
+    copies["text_weights"] = write_model(tmp_path / "bert", "bert")
+    assert make(copies).load(data, first.info).fingerprint == first.fingerprint
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"method": method} for method in VQA.methods),
+        *({"attention": kind} for kind in ("sparsemax", "latent-region", "latent-set")),
+        {"model": "pythia", "mean_words": False},
+        {"model": "question-only"},
+    ],
+    ids=str,
+)
+@pytest.mark.wide
+def test_every_method_and_network_has_a_step(data, frozen, settings):
+    task = make(frozen, **settings)
+    loaded = load(task, data)
+    stepper = Stepper(task, loaded.info, make_mesh(1))
+    batch = make_batch(loaded.splits["train"], np.arange(16), stepper.layout)
+    key = stepper.key(0, "training")
+    state = jax.eval_shape(stepper._first_state, key, {})
+    jax.eval_shape(stepper.gradients, state, key, batch)
+    assert "blocks" not in str(jax.tree.structure(state))
+
+
+def test_the_mean_of_the_words_may_come_before_their_embedding(data, frozen):
+    task = make(frozen)
+    loaded = task.load(data, None)
+
+    @jax.jit
+    def both(batch):
+        model = task.build(loaded.info, nnx.Rngs(0))
+        return [model.question(model.encode(batch, words=words)) for words in (True, False)]
+
+    np.testing.assert_allclose(*both(loaded.splits["train"][np.arange(4)]), atol=1e-5)
+
+
+@pytest.mark.wide
+def test_a_run_answers_about_a_new_photograph(tmp_path, data, frozen, capsys):
+    task, run = make(frozen, steps=100, learning_rate=0.01, dropout=0.0), str(tmp_path / "run")
+    result = train.fit(task, run, data=data, devices=1, verbose=False)
+    assert result["metrics"]["test"]["accuracy"] == 100
+    Image.new("RGB", (50, 70), (5, 5, 250)).save(photo := tmp_path / "new.png")
+    ask = ["--question", "what COLOR is it ?", "--image", str(photo)]
+    assert main(["predict", run, *ask, "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["answer"] == "blue"
+    (asked := tmp_path / "new.csv").write_text(
+        "image,question\n2.png,what color is it?\n2.png,is it?"
+    )
+    assert main(["predict", run, "--questions", str(asked), "--json"]) == 0
+    assert [row["answer"] for row in json.loads(capsys.readouterr().out)] == ["red", "yes"]
+    assert main(["explain", run, *ask, "--out", str(tmp_path / "why.html")]) == 0
+    assert "the answer is blue" in (tmp_path / "why.html").read_text("utf-8")
+    other = other_weights(tmp_path / "other", "dinov2")
+    assert main(["predict", run, *ask, "--weights", str(other)]) == 2
+    assert "was trained on transformer" in capsys.readouterr().err
+
+
+def test_questions_with_features_of_ones_own(tmp_path, data):
+    def given(name, **arrays):
+        np.savez(tmp_path / name, **{"questions": [THERE, "Why?", f"{COLOUR} "], **arrays})
+        task = make({}, blind=True, question_features=tmp_path / f"{name}.npz")
+        return task.load(data, None).splits["train"][np.arange(2)]
+
+    assert given("rows", features=[[1, 2], [3, 4], [0, 0]])["word_features"].tolist() == [
+        [[0, 0]],
+        [[1, 2]],
+    ]
+    batch = given("tokens", features=[[[1], [0], [0]], [[2], [2], [2]], [[0], [3], [0]]])
+    assert (batch["tokens"] != 0).tolist() == [[True, True], [True, False]]
+    assert batch["word_features"][batch["tokens"] != 0].tolist() == [[0], [3], [1]]
+    for number, (arrays, message) in enumerate(
+        [
+            ({}, "arrays questions and features"),
+            ({"features": np.ones((2, 4))}, r"shape \(3, width\)"),
+            ({"features": np.full((3, 4), np.nan)}, "NaN"),
+            ({"features": np.ones((1, 4)), "questions": [THERE]}, "such as “What color"),
+        ]
+    ):
+        with pytest.raises(InputError, match=message):
+            given(str(number), **arrays)
+
+
+def test_settings_that_conflict_are_refused(tmp_path, data, frozen):
+    for settings in ({"encoder": "scratch"}, {"glove": tmp_path}, {"text_model": None}):
+        with pytest.raises(InputError, match=r"--(image|text)-model"):
+            make(frozen, **settings)
+    with pytest.raises(InputError, match=r"(?s)lacks config.json.*with --text-weights"):
+        make(frozen, text_weights=tmp_path).load(data, None)
+    with pytest.raises(InputError, match="--grid 9"):
+        make(frozen, grid=9).load(data, None)
