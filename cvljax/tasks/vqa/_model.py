@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 Inputs = Mapping[str, Any]
 """Each modality's values and, last, its mask of real positions."""
 
-_REGION_DROPOUT = {"resnet18": 0.6, TRANSFORMER: 0.3}
+_REGION_DROPOUT = {"resnet18": 0.6, TRANSFORMER: 0.5}
 
 
 class Answered(NamedTuple):

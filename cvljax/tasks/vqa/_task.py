@@ -79,8 +79,12 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
             "max_words": 32,
             "mean_words": True,
             "min_answer_count": 1,
+            "learning_rate": 1.5e-3,
+            "eval_every": 160,
+            "hidden": 256,
             "embedding": 128,
             "region_width": 128,
+            "dropout": 0.3,
         },
         "paper": _PAPER,
         "paper-pythia": {
@@ -175,7 +179,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     region_width: int = 64
     """Regions are first projected to this width, which saves time; 0 keeps theirs."""
     region_dropout: float | None = None
-    """The regions' dropout rate; by default 0.6 (ResNet), 0.3 (--image-model) or 0."""
+    """The regions' dropout rate; by default 0.6 (ResNet), 0.5 (--image-model) or 0."""
     attention_dropout: float = 0.0
     """The dropout rate before the attention scores."""
     dropout: float = 0.5
