@@ -26,7 +26,14 @@ PUBLIC = {
 }
 # These loop on the host, and return Python numbers.
 ON_THE_HOST = {latent.diagnose, latent.Diagnosis, cf.audit, cf.Finding}
-NOTHING_TO_RUN = {structures.Structure, latent.Estimator, cvljax.Status}
+NOTHING_TO_RUN = {
+    structures.Structure,
+    latent.Estimator,
+    cvljax.Status,
+    cf.Objective,
+    cf.Problem,
+    cf.Terms,
+}
 RESULTS = {
     cvljax.Mixture,
     latent.Estimate,
@@ -69,6 +76,15 @@ def objective(kind, x):
         return cf.Prediction(jax.nn.log_softmax(logits)[:, 0], logits=logits)
 
     loss = cf.make_loss(lambda w, batch: {"image": w * batch}, predict, kind())
+    return loss(x, cf.init_state(), key(), x)
+
+
+def css(x):
+    def predict(w, inputs, batch):
+        logits = jnp.sin(inputs["image"]).sum(1)
+        return cf.Prediction(jax.nn.log_softmax(logits)[:, 0], logits=logits)
+
+    loss = cf.make_loss(lambda w, batch: {"image": square(w)}, predict, "css", targets=labels)
     return loss(x, cf.init_state(), key(), x)
 
 
@@ -121,6 +137,12 @@ ANY_BATCH = {
     cf.flip: [lambda x: cf.flip(lambda inputs: inputs["image"], *pair(x))],
     cf.search: [lambda x: cf.search(lambda y: y["image"][:, 0], *pair(x), {"image": x[:, 1]})],
     cf.intervene: [lambda x: cf.intervene(*pair(x), {"image": x[:, 0]})],
+    **{
+        join: [lambda x, join=join: join(x, -x)]
+        for join in (cf.product_of_experts, cf.rubi, cf.subtract_prior)
+    },
+    cf.learned_mixin: [lambda x: cf.learned_mixin(x, -x, x[:, 0])],
+    cf.cf_vqa: [lambda x: cf.cf_vqa(x, -x, x, 0.5)],
     cf.nearest: [lambda x: cf.nearest(x, SCORES, 1)],
     Categorical: [lambda x: operations(Categorical(), x)],
     BitVector: [lambda x, budget=budget: operations(BitVector(budget), x) for budget in (None, 2)],
@@ -150,6 +172,7 @@ CASES = {
         kind: [functools.partial(objective, kind)]
         for kind in (cf.ERM, cf.Counterfactual, cf.Discount, cf.Mixup, cf.Posterior, cf.RandImg)
     },
+    cf.CSS: [css],
     cf.make_loss: [functools.partial(objective, cf.ERM)],
     cf.init_state: [lambda x: cf.init_state(cf.BetaPosterior(2, np.float32(0.5), np.inf))],
     cf.importance_weight: [lambda x: cf.importance_weight(x, -x, 2.0)],

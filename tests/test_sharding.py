@@ -90,6 +90,18 @@ def make_loss(objective, where=None):
     )
 
 
+def css(w, x):
+    def encode(w, batch):
+        return {"image": (square(w, batch["x"]), batch["x"][:, :3] > -1)}
+
+    def log_prob(w, inputs, batch):
+        logits = jnp.tanh(inputs["image"][0]).sum(1) @ w[:3]
+        return cf.Prediction(jax.nn.log_softmax(logits)[:, 0], logits=logits)
+
+    loss = cf.make_loss(encode, log_prob, cf.CSS(answers=2), targets=lambda batch: batch["label"])
+    return loss(w, cf.init_state(), jax.random.key(0), {"x": x, "label": LABELS})
+
+
 def square(w, x):
     return (x @ w)[:, :3, None] * x[:, None, 1:]
 
@@ -177,6 +189,12 @@ CASES = {
     "counterfactual": make_loss(cf.Counterfactual(ordinary_steps=0, steps=2)),
     "randimg": make_loss("randimg"),
     "discount": make_loss("discount", REAL),
+    "css": css,
+    "ensembles": lambda w, x: (
+        cf.learned_mixin(x, x @ w, x[:, 0] ** 2),
+        cf.cf_vqa(x, x @ w, X, w[0, 0]),
+        *(join(x, x @ w) for join in (cf.product_of_experts, cf.rubi, cf.subtract_prior)),
+    ),
 }
 QUICK = {"entmax", "expectation", "sfe on Categorical", "search", "discount"}
 

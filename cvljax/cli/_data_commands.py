@@ -30,12 +30,30 @@ def add_commands(commands: Any) -> None:
 
     purpose = "split VQA data so that each type of question has other answers in test"
     command = add("split", purpose, _split)
-    command.add_argument(
-        "data", metavar="DATA", type=Path, help="a folder of questions and answers"
-    )
-    command.add_argument("--out", type=Path, required=True, help="a new folder for the two sides")
-    command.add_argument("--share", type=float, default=1 / 3, help="the test side's; a third")
+    command.add_argument("data", metavar="DATA", type=Path, help="questions and their answers")
+    command.add_argument("--out", type=Path, required=True, help="a new folder for the splits")
+    command.add_argument("--share", type=float, default=1 / 3, help="what is held out; a third")
     command.add_argument("--seed", type=int, default=0, help="chooses among the possible splits")
+    command.add_argument(
+        "--prior",
+        type=float,
+        help="split by image instead, into train, test and natural, and give the favoured answers "
+        "this share of train, such as 0.85",
+    )
+    command.add_argument(
+        "--by",
+        choices=("wording", "question_type", "answer_type"),
+        default="wording",
+        help="with --prior: which questions favour the same answers; wording",
+    )
+    command.add_argument(
+        "--favour",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="ANSWER",
+        help="with --prior: answers to favour wherever they occur, in place of a random half",
+    )
     _add_table_flags(command)
 
 
@@ -66,7 +84,9 @@ def _prepare(options: argparse.Namespace) -> None:
 def _split(options: argparse.Namespace) -> None:
     from cvljax.tasks import split_by_priors
 
-    chosen = {name: getattr(options, name) for name in ("share", "seed", "where", "columns")}
+    names = ("share", "seed", "where", "columns", "prior", "by", "favour")
+    chosen = {name: getattr(options, name) for name in names}
     sizes = split_by_priors(options.data, options.out, **chosen)
-    print(f"Wrote {sizes['train']:,} train and {sizes['test']:,} test questions.")
+    *first, last = (f"{size:,} {name}" for name, size in sizes.items())
+    print(f"Wrote {', '.join(first)} and {last} questions.")
     print(f"Plot: {options.out / 'priors.svg'}")

@@ -6,17 +6,26 @@ Learning, CVPR.
 
 from cvljax.counterfactual._audit import Finding, audit
 from cvljax.counterfactual._bounds import likelihood_bound, risk_bound
+from cvljax.counterfactual._ensembles import (
+    cf_vqa,
+    learned_mixin,
+    product_of_experts,
+    rubi,
+    subtract_prior,
+)
 from cvljax.counterfactual._explain import Flip, flip, nearest
 from cvljax.counterfactual._intervene import intervene
-from cvljax.counterfactual._loss import Info, State, init_state, make_loss
+from cvljax.counterfactual._loss import State, init_state, make_loss
+from cvljax.counterfactual._masking import CSS
 from cvljax.counterfactual._objectives import ERM, Counterfactual, Mixup, Posterior
 from cvljax.counterfactual._posterior import BetaPosterior
-from cvljax.counterfactual._problem import Prediction
+from cvljax.counterfactual._problem import Info, Objective, Prediction, Problem, Terms
 from cvljax.counterfactual._risk import importance_weight, risk
 from cvljax.counterfactual._search import SearchResult, search
 from cvljax.counterfactual._shortcuts import Discount, RandImg
 
 __all__ = [
+    "CSS",
     "ERM",
     "BetaPosterior",
     "Counterfactual",
@@ -25,20 +34,28 @@ __all__ = [
     "Flip",
     "Info",
     "Mixup",
+    "Objective",
     "Posterior",
     "Prediction",
+    "Problem",
     "RandImg",
     "SearchResult",
     "State",
+    "Terms",
     "audit",
+    "cf_vqa",
     "flip",
     "importance_weight",
     "init_state",
     "intervene",
+    "learned_mixin",
     "likelihood_bound",
     "make_loss",
     "nearest",
+    "product_of_experts",
     "risk",
     "risk_bound",
+    "rubi",
     "search",
+    "subtract_prior",
 ]

@@ -2,21 +2,28 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, ArrayLike, Float, Int
+from jaxtyping import Array, ArrayLike, Int
 
 from cvljax._core.arrays import as_mask, batch_size
 from cvljax._core.serializing import serializable
 from cvljax._core.sharding import shard_like
-from cvljax.counterfactual._objectives import OBJECTIVES, Objective
+from cvljax.counterfactual._objectives import OBJECTIVES
 from cvljax.counterfactual._partners import GlobalBatch
 from cvljax.counterfactual._posterior import BetaPosterior
-from cvljax.counterfactual._problem import Prediction, Problem, Scored, complete
+from cvljax.counterfactual._problem import (
+    Info,
+    Objective,
+    Posed,
+    Prediction,
+    Scored,
+    complete,
+    with_defaults,
+)
 from cvljax.counterfactual._risk import risk
-from cvljax.counterfactual._shortcuts import Discount, RandImg
 
 
 @serializable("cvljax.counterfactual.State")
@@ -27,22 +34,6 @@ class State:
 
     step: Int[Array, ""]
     posterior: BetaPosterior
-
-
-@serializable("cvljax.counterfactual.Info")
-class Info(NamedTuple):
-    """One step's diagnostics, for this device's examples."""
-
-    losses: Float[Array, "batch"]
-    """Each example's weighted loss, zero for padding. The loss is their mean."""
-    weights: Float[Array, "batch"]
-    """Eq. 4's weights; ones on an ordinary step, and for objectives that have none."""
-    u: dict[str, Float[Array, "batch"]]
-    """The interventions, as a mean over partners; ones on an ordinary step."""
-    correct: Array
-    """The predictions on the factual inputs that the posterior counted."""
-    aux: Any
-    """`Prediction.aux` on the factual inputs."""
 
 
 class Loss(Protocol):
@@ -56,26 +47,42 @@ def init_state(posterior: BetaPosterior | None = None) -> State:
     return State(jnp.zeros((), jnp.int32), BetaPosterior() if posterior is None else posterior)
 
 
-def _usual_modalities(objective: Objective, inputs: Mapping[str, Any]) -> list[str]:
-    if len(inputs) == 1 or not isinstance(objective, Discount | RandImg):
+def _usual_modalities(objective: Objective, inputs: Mapping[str, Any]) -> Sequence[str]:
+    if len(inputs) == 1 or (usual := objective.default_modalities) is None:
         return list(inputs)
-    if "image" not in inputs:
+    if absent := [name for name in usual if name not in inputs]:
         raise ValueError(
-            f"{type(objective).__name__} replaces the entry 'image', but encode gives "
+            f"{type(objective).__name__} replaces the entry {absent[0]!r}, but encode gives "
             f"{list(inputs)}. Name the one that the model should rely on, with "
             "make_loss(..., modalities=[name])."
         )
-    return ["image"]
+    return usual
+
+
+def _as_scores(targets: ArrayLike, scored: Scored) -> Array:
+    if scored.logits is None:
+        raise ValueError("With targets, log_prob must return a Prediction that has logits.")
+    given, shape = jnp.asarray(targets), scored.logits.shape
+    if given.shape == shape[:1] and jnp.issubdtype(given.dtype, jnp.integer):
+        given = given[:, None] == jnp.arange(shape[1])[None]
+    if given.shape != shape:
+        raise ValueError(
+            f"targets must give integers {shape[:1]} or scores {shape}, "
+            f"not {given.dtype} {given.shape}."
+        )
+    return given.astype(scored.logits.dtype)
 
 
 def make_loss(
     encode: Callable[[Any, Any], Mapping[str, Any]],
-    log_prob: Callable[[Any, dict[str, Any], Any], Prediction | Array],
+    log_prob: Callable[..., Prediction | Array],
     objective: Objective | str = "counterfactual",
     *,
     modalities: Sequence[str] | None = None,
     mask: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
     axis_name: Hashable | None = None,
+    targets: Callable[[Any], ArrayLike] | None = None,
+    pass_factual: bool = False,
 ) -> Loss:
     """Turn a model, cut where its inputs are to be mixed, into a pure training loss.
 
@@ -89,10 +96,10 @@ def make_loss(
         log_prob: `(params, inputs, batch) ->` the log-probability `(batch,)` of the batch's
             answers given `inputs`, or a `Prediction`. `Mixup` also calls it with the partners'
             batch, under `vmap`, so what should stay factual, such as a mask, must come from
-            `inputs`. The first call is the factual one. Only it gets `params` itself, so only it
-            updates the state of a Flax NNX module.
-        objective: `Discount`, `RandImg`, `Counterfactual`, `Posterior`, `Mixup` or `ERM`, or its
-            name in lower case for the default settings.
+            `inputs`. Only the factual call gets `params` itself, so only it updates the state of
+            a Flax NNX module.
+        objective: An `Objective`: `Discount`, `RandImg`, `CSS`, `Counterfactual`, `Posterior`,
+            `Mixup`, `ERM` or your own. One of ours may be named in lower case, for its defaults.
         modalities: The entries to intervene on. The rest pass through. The default is all, but
             "image" for `Discount` and `RandImg`, which look for a shortcut in the rest.
         mask: `inputs -> {modality: real positions}`, for padded sequences or regions. It
@@ -100,6 +107,10 @@ def make_loss(
         axis_name: The device axis under `pmap` or `shard_map`. Give every device the same
             key. Partners then come from the global batch and the loss is the global mean, so
             the number of devices changes nothing but rounding.
+        targets: `batch ->` the observed answers, as integers `(batch,)` or as scores
+            `(batch, answers)` in [0, 1], for objectives that change them, as `CSS` does.
+        pass_factual: Whether `log_prob` takes the keyword `factual`, a Python bool. It is true
+            in the one call on the unchanged inputs, which precedes the others.
 
     Examples:
         >>> def encode(w, batch):
@@ -114,7 +125,13 @@ def make_loss(
     """
     chosen = OBJECTIVES.get(objective) if isinstance(objective, str) else objective
     if not isinstance(chosen, Objective):
-        raise ValueError(f"objective must be one of {', '.join(OBJECTIVES)}, not {objective!r}.")
+        raise ValueError(
+            f"objective must be one of {', '.join(OBJECTIVES)}, or an instance of a subclass of "
+            f"Objective, not {objective!r}."
+        )
+
+    def predict(params: Any, inputs: dict[str, Any], batch: Any, factual: bool) -> Any:
+        return log_prob(params, inputs, batch, **({"factual": factual} if pass_factual else {}))
 
     def loss(
         params: Any, state: State, key: Array, batch: Any, where: ArrayLike | None = None
@@ -142,22 +159,25 @@ def make_loss(
         leaves, structure = jax.tree.flatten(params)
 
         def model(inputs: dict[str, Any], batch: Any) -> Scored:
-            return complete(log_prob(jax.tree.unflatten(structure, leaves), inputs, batch), size)
+            return complete(
+                predict(jax.tree.unflatten(structure, leaves), inputs, batch, False), size
+            )
 
-        scored = complete(log_prob(params, inputs, batch), size)
+        scored = complete(predict(params, inputs, batch, True), size)
         posterior = state.posterior.update(scored.correct, where=rows.real, axis_name=axis_name)
-        problem = Problem(
-            model=model,
+        problem = Posed(
             batch=batch,
             inputs=inputs,
             factual={name: inputs[name] for name in names},
             masks=dict(masks),
-            scored=scored,
-            rows=rows,
+            prediction=scored,
+            targets=None if targets is None else _as_scores(targets(batch), scored),
             posterior=posterior,
             step=state.step,
+            _model=model,
+            _rows=rows,
         )
-        losses, weights, u = chosen._terms(problem, key)
+        losses, weights, u = with_defaults(chosen.terms(problem, key), problem)
         info = Info(
             jnp.where(rows.real, losses * weights, 0), weights, u, scored.correct, scored.aux
         )

@@ -11,23 +11,24 @@ from cvljax._core.arrays import check_count, check_range
 from cvljax._core.sharding import shard_like
 from cvljax._core.tracing import vary, varying_axes
 from cvljax.counterfactual._intervene import intervene
+from cvljax.counterfactual._masking import CSS
 from cvljax.counterfactual._posterior import BetaPosterior
-from cvljax.counterfactual._problem import Problem, Terms
+from cvljax.counterfactual._problem import Info, Objective, Problem, Terms
 from cvljax.counterfactual._risk import importance_weight
 from cvljax.counterfactual._search import search
 from cvljax.counterfactual._shortcuts import Discount, RandImg
 
 
 @dataclasses.dataclass(frozen=True)
-class ERM:
+class ERM(Objective):
     """Ordinary training: the mean loss on the factual inputs."""
 
-    def _terms(self, problem: Problem, key: Array) -> Terms:
-        return problem.unchanged()
+    def terms(self, problem: Problem, key: Array) -> Terms:
+        return Terms(problem.prediction.loss)
 
 
 @dataclasses.dataclass(frozen=True)
-class Mixup:
+class Mixup(Objective):
     """Mix all modalities, and the losses of both answers, with one partner and one u.
 
     Attributes:
@@ -43,23 +44,23 @@ class Mixup:
         if not self.alpha > 0:
             raise ValueError(f"alpha must be positive, not {self.alpha}.")
 
-    def _terms(self, problem: Problem, key: Array) -> Terms:
+    def terms(self, problem: Problem, key: Array) -> Terms:
         partner_key, u_key = jax.random.split(key)
-        index = problem.rows.draw_partners(partner_key)
-        partner, masks = problem.partners(dict.fromkeys(problem.factual, index))
-        share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.rows.keys(u_key))
-        u = dict.fromkeys(problem.factual, shard_like(share, problem.rows.real))
+        index = problem.draw_partners(partner_key)
+        partner, masks = problem.partners(index)
+        share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.keys(u_key))
+        u = dict.fromkeys(problem.factual, shard_like(share, problem._rows.real))
         mixed = intervene(problem.factual, partner, u, partner_mask=masks)
-        theirs = problem.rows.take(problem.batch, index)
+        theirs = problem.take(problem.batch, index)
         both = jax.tree.map(lambda *pair: jnp.stack(pair), problem.batch, theirs)
         # Mapped over the answers alone, the rest of the model runs once in each direction.
         own, other = jax.vmap(lambda batch: problem.score(mixed, batch).loss)(both)
         losses = (share * own + (1 - share) * other).astype(own.dtype)
-        return problem.unchanged()._replace(losses=losses, u=u)
+        return Terms(losses, u=u)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Posterior:
+class Posterior(Objective):
     """The paper's +P: the risk of Eq. 4, with u drawn from the Beta posterior.
 
     Attributes:
@@ -83,13 +84,13 @@ class Posterior:
     ) -> dict[str, Array]:
         return u
 
-    def _terms(self, problem: Problem, key: Array) -> Terms:
-        ordinary = problem.unchanged()
-        axes = varying_axes((ordinary, problem.rows.real))
+    def terms(self, problem: Problem, key: Array) -> Terms:
+        losses, ones = problem.prediction.loss, jnp.ones_like(problem.prediction.log_prob)
+        axes = varying_axes((losses, ones, problem._rows.real))
 
         def draw(keys: Array) -> tuple[Array, Array]:
-            shares = jax.vmap(problem.posterior.sample)(problem.rows.keys(keys[1]))
-            return problem.rows.draw_partners(keys[0]), shares
+            shares = jax.vmap(problem.posterior.sample)(problem.keys(keys[1]))
+            return problem.draw_partners(keys[0]), shares
 
         def intervened() -> tuple[Array, dict[str, Array]]:
             # Sorted, so that the draws do not depend on the order that the user lists them in.
@@ -99,17 +100,24 @@ class Posterior:
             u = self._refine(problem, partner, masks, dict(zip(names, shares, strict=True)))
             mixed = intervene(problem.factual, partner, u, self.eps, partner_mask=masks)
             log_p = problem.score(mixed).log_prob
-            weights = importance_weight(problem.scored.log_prob, log_p, self.clip)
-            result = jax.tree.map(lambda x: x.astype(ordinary.weights.dtype), (weights, u))
-            result = shard_like(lax.stop_gradient(result), ordinary.weights)
+            weights = importance_weight(problem.prediction.log_prob, log_p, self.clip)
+            result = jax.tree.map(lambda x: x.astype(ones.dtype), (weights, u))
+            result = shard_like(lax.stop_gradient(result), ones)
             return vary(result, axes)  # type: ignore[no-any-return]
 
         weights, u = lax.cond(
-            problem.step % (self.ordinary_steps + 1) == self.ordinary_steps,
+            self._reweights(problem.step),
             intervened,
-            lambda: vary((ordinary.weights, ordinary.u), axes),
+            lambda: vary((ones, dict.fromkeys(problem.factual, ones)), axes),
         )
-        return Terms(ordinary.losses, weights, u)
+        return Terms(losses, weights, u)
+
+    def _reweights(self, step: Array) -> Array:
+        return step % (self.ordinary_steps + 1) == self.ordinary_steps
+
+    def metrics(self, info: Info, step: Array) -> dict[str, Any]:
+        logged = {"weight": info.weights, **{f"u_{name}": u for name, u in info.u.items()}}
+        return {name: (values, self._reweights(step)) for name, values in logged.items()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -146,8 +154,6 @@ class Counterfactual(Posterior):
         ).u
 
 
-Objective = ERM | Mixup | Posterior | RandImg | Discount
-
 OBJECTIVES: dict[str, Objective] = {
     "erm": ERM(),
     "mixup": Mixup(),
@@ -155,4 +161,5 @@ OBJECTIVES: dict[str, Objective] = {
     "counterfactual": Counterfactual(),
     "randimg": RandImg(),
     "discount": Discount(),
+    "css": CSS(),
 }

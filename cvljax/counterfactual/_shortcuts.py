@@ -1,6 +1,7 @@
 """Objectives that read a counterfactual as evidence of a shortcut."""
 
 import dataclasses
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +9,7 @@ from jax import Array, lax
 
 from cvljax._core.arrays import check_count, check_range, widen
 from cvljax.counterfactual._intervene import intervene
-from cvljax.counterfactual._problem import Problem, Scored, Terms
+from cvljax.counterfactual._problem import Info, Objective, Problem, Scored, Terms
 from cvljax.counterfactual._search import search
 
 # Answers less likely than this count alike. Without it, those that never suit the question would
@@ -17,7 +18,7 @@ _FLOOR = 0.02
 
 
 @dataclasses.dataclass(frozen=True)
-class RandImg:
+class RandImg(Objective):
     """Add the probability of the observed answer, given another example's image, to the loss.
 
     Attributes:
@@ -28,19 +29,22 @@ class RandImg:
         Goodhart's Law, arXiv:2005.09241.
     """
 
+    default_modalities: ClassVar[tuple[str, ...]] = ("image",)
+
     strength: float = 1.0
 
     def __post_init__(self) -> None:
         check_range(self.strength, "strength", 0)
 
-    def _terms(self, problem: Problem, key: Array) -> Terms:
-        plain, other = problem.unchanged(), problem.replacements(problem.rows.draw_partners(key))
+    def terms(self, problem: Problem, key: Array) -> Terms:
+        other = problem.replacements(problem.draw_partners(key))
         penalty = self.strength * jnp.exp(problem.score(other).log_prob)
-        return Terms(plain.losses + penalty, plain.weights, jax.tree.map(jnp.zeros_like, plain.u))
+        u = dict.fromkeys(other, jnp.zeros_like(problem.prediction.log_prob))
+        return Terms(problem.prediction.loss + penalty, u=u)
 
 
 @dataclasses.dataclass(frozen=True)
-class Discount:
+class Discount(Objective):
     r"""Give the model no credit for answers that it would give without the image.
 
     Each image is moved most of the way to some partners', and `search` adjusts each move to
@@ -68,6 +72,8 @@ class Discount:
         steps: As in `search`.
     """
 
+    default_modalities: ClassVar[tuple[str, ...]] = ("image",)
+
     strength: float = 0.75
     _: dataclasses.KW_ONLY
     partners: int = 2
@@ -83,8 +89,8 @@ class Discount:
         check_count(self.partners, "partners")
         check_count(self.steps, "steps", minimum=0)
 
-    def _terms(self, problem: Problem, key: Array) -> Terms:
-        plain = problem.unchanged()
+    def terms(self, problem: Problem, key: Array) -> Terms:
+        losses, ones = problem.prediction.loss, jnp.ones_like(problem.prediction.log_prob)
 
         def counterfactual(index: Array) -> tuple[Array, Array, dict[str, Array]]:
             partner = problem.replacements(index)
@@ -92,7 +98,7 @@ class Discount:
                 lambda inputs: problem.score(inputs).log_prob,
                 problem.factual,
                 partner,
-                {name: self.start * ones for name, ones in plain.u.items()},
+                dict.fromkeys(problem.factual, self.start * ones),
                 lam=self.lam,
                 lr=self.lr,
                 steps=self.steps,
@@ -106,13 +112,16 @@ class Discount:
         offsets = self.strength * jnp.log(lax.stop_gradient(every) + _FLOOR)
         own = self.strength * jnp.log(lax.stop_gradient(observed) + _FLOOR)
         # Adding this to a cross-entropy of p gives that of p', without the labels.
-        change = jax.nn.logsumexp(_log_probs(problem.scored) + offsets, axis=-1).sum(1) - own
-        if problem.scored.sigmoid:
+        change = jax.nn.logsumexp(_log_probs(problem.prediction) + offsets, axis=-1).sum(1) - own
+        if problem.prediction.sigmoid:
             # Every answer but the observed one is a "no".
             others = self.strength * jnp.log(1 - lax.stop_gradient(observed) + _FLOOR)
             change -= offsets[..., 1].sum(1) - others
         change += self.strength * observed
-        return Terms(plain.losses + change.astype(plain.losses.dtype), plain.weights, u)
+        return Terms(losses + change.astype(losses.dtype), u=u)
+
+    def metrics(self, info: Info, step: Array) -> dict[str, Any]:
+        return {f"u_{name}": u for name, u in info.u.items()}
 
 
 def _log_probs(scored: Scored) -> Array:

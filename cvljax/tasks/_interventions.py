@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
-from cvljax.counterfactual._objectives import Objective
+from cvljax.counterfactual import Objective
 from cvljax.tasks._methods import Method
 from cvljax.train import Output, Step, Task
 from cvljax.train._task import require_positive, require_range
@@ -56,20 +56,26 @@ MIXING: dict[str, Method[Objective]] = {
         "The paper's +C: weigh examples by the smallest mix that hurts them.",
         lambda task: cf.Counterfactual(**ascent(task), **_reweighting(task)),
         (*_REWEIGHTING, *_ASCENT),
+        partners=True,
     ),
     "posterior": Method(
         "The paper's +P: the same, with mixes drawn from the Beta posterior.",
         lambda task: cf.Posterior(**_reweighting(task)),
         _REWEIGHTING,
+        partners=True,
     ),
     "mixup": Method(
-        "Train on mixed inputs with mixed answers.", lambda task: cf.Mixup(task.prior), ("prior",)
+        "Train on mixed inputs with mixed answers.",
+        lambda task: cf.Mixup(task.prior),
+        ("prior",),
+        partners=True,
     ),
 }
 DISCOUNT = Method[Objective](
     "Ours: give no credit for an answer that would survive another image.",
     lambda task: cf.Discount(task.strength, **ascent(task)),
     ("strength", *_ASCENT),
+    partners=True,
 )
 
 
@@ -89,7 +95,7 @@ def check_interventions(
         raise InputError("window and clip must be positive, or inf for no limit.")
     given = (n for n in ("search_rate", "search_steps") if getattr(task, n) is not None)
     require_range(task, 0, math.inf, "lam", "ordinary_steps", *given)
-    if task.batch_size < 2 * task.accumulate and choose_objective(task, methods) != cf.ERM():
+    if task.batch_size < 2 * task.accumulate and methods.get(task.method, ERM).partners:
         raise InputError(
             f"{task.method} takes partners from the batch, so batch_size / accumulate must be "
             "at least 2."
@@ -103,7 +109,7 @@ def first_state(task: InterventionSettings) -> cf.State:
 def intervene(
     objective: Objective,
     encode: Callable[[Any, Any], dict[str, Any]],
-    predict: Callable[[Any, dict[str, Any], Any], cf.Prediction],
+    predict: Callable[..., cf.Prediction],
     model: Any,
     batch: Any,
     step: Step,
@@ -111,21 +117,24 @@ def intervene(
     modalities: Sequence[str] | None = None,
     idle: Array | bool = False,
     mixes_padding: bool = False,
+    targets: Callable[[Any], Array] | None = None,
+    pass_factual: bool = False,
 ) -> Output:
     """`Task.loss`, from the two halves of a model as `make_loss` takes them.
 
     A modality that is a tuple ends with the mask of its real positions. `Prediction.aux` holds
-    any further metrics, and `idle` rows have no loss. With `mixes_padding`, mixup takes padding as
-    zeros, which treats a long and a short example alike.
+    any further metrics, and `idle` rows have no loss. With `mixes_padding`, a mix takes padding as
+    zeros, so that mixup treats a long and a short example alike.
     """
-    masked = not (mixes_padding and isinstance(objective, cf.Mixup))
     loss = cf.make_loss(
         encode,
         predict,
         objective,
         modalities=modalities,
-        mask=_masks if masked else None,
+        mask=None if mixes_padding else _masks,
         axis_name=step.axis_name,
+        targets=targets,
+        pass_factual=pass_factual,
     )
     _, (state, info) = loss(model, step.state, step.key, batch, where=step.where)
     losses = jnp.where(idle, 0, info.losses)
@@ -133,14 +142,12 @@ def intervene(
     count = lax.psum(jnp.sum(step.where), step.axis_name)
     variance = (losses - mean) ** 2 * count / jnp.maximum(count - 1, 1)
     metrics = {"accuracy": 100.0 * info.correct, "loss_variance": variance, **(info.aux or {})}
-    if isinstance(objective, cf.Posterior):
-        reweighted = step.number % (objective.ordinary_steps + 1) == objective.ordinary_steps
-        metrics["weight"] = info.weights, reweighted
+    metrics |= objective.metrics(info, step.number)
+    if isinstance(metrics.get("weight"), tuple):
+        # Only some steps are reweighted, and the paper's Figure 4 is about their variance.
+        reweighted = jnp.asarray(metrics["weight"][1])
         metrics["loss_variance_reweighted"] = variance, reweighted
-        metrics["loss_variance_ordinary"] = variance, ~reweighted
-        metrics |= {f"u_{name}": (u, reweighted) for name, u in info.u.items()}
-    elif isinstance(objective, cf.Discount):
-        metrics |= {f"u_{name}": u for name, u in info.u.items()}
+        metrics["loss_variance_ordinary"] = variance, jnp.logical_not(reweighted)
     return Output(losses, metrics, state)
 
 

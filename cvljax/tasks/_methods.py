@@ -15,11 +15,13 @@ class Method(Generic[T]):
         help: Its line in `--help`.
         make: From the task to what the method trains with, such as an objective or an estimator.
         settings: Those that it reads, of the settings that only some methods do.
+        partners: Whether it pairs each example with others of the batch.
     """
 
     help: str
     make: Callable[[Any], T]
     settings: tuple[str, ...] = ()
+    partners: bool = False
 
 
 def list_methods(

@@ -67,6 +67,16 @@ def test_a_run_on_stored_features(tmp_path, capsys):
     [row] = json.loads(capsys.readouterr().out)
     assert (row["image"], row["answer"], row["probability"] > 0.5) == ("33.jpg", "blue", True)
 
+    # "Is it ...?" is always answered yes, so taking out far too much of the prior loses those.
+    over = ["--subtract-prior", "50", "--json"]
+    assert main(["evaluate", run, "--devices", "1", "--group-by", "answer_type", *over]) == 0
+    without = json.loads(capsys.readouterr().out)
+    assert without["metrics"]["test"]["accuracy_yes_no"] == 0
+    groups = without["tables"]["Accuracy by answer_type, in percent"]
+    assert {row["accuracy"] for row in groups if row["value"] == "yes/no"} == {0}
+    assert main(["predict", run, "--question", "Is it there?", "--image", "32", *over]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["answer"] != "yes"
+
     np.save(tmp_path / "wide.npy", np.zeros((2, 6)))
     Image.new("RGB", (8, 8)).save(tmp_path / "photo.png")
     for flags, message in [

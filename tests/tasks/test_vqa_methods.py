@@ -9,11 +9,13 @@ import pytest
 from flax import nnx
 from scipy import special, stats
 
+from cvljax import counterfactual as cf
 from cvljax import sparsemax
 from cvljax.tasks import VQA
 from cvljax.tasks._optimizer import learning_rate
-from cvljax.tasks.vqa._expert import Expert
-from cvljax.tasks.vqa._model import Answered
+from cvljax.tasks.vqa._expert import CFVQA, Expert, RUBi
+from cvljax.tasks.vqa._model import Answered, Model
+from cvljax.tasks.vqa._prior import predictor
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, load, make_batch
 from cvljax.train._steps import Stepper, make_mesh
@@ -95,6 +97,9 @@ def test_the_experts_losses_and_where_their_gradients_go():
         expert.learned_mixin(seen, loss, 2),
         loss(seen.logits + bias) + loss(alone) + 2 * entropy(bias),
     )
+    gate = expert.gate(np.hstack([seen.question, seen.image]))
+    bias = np.log(special.softmax(alone, 1) + 0.05) * 0.5 * special.expit(gate)
+    close(expert.learned_mixin(seen, loss, 0, 0.5), loss(seen.logits + bias) + loss(alone))
     binary = Expert(4, 2, 3, True, nnx.Rngs(0))
     odds = np.log((special.expit(alone) + 0.05) / (special.expit(-alone) + 0.05))
     odds *= special.softplus(expert.gate(np.hstack([seen.question, seen.image])))
@@ -105,6 +110,82 @@ def test_the_experts_losses_and_where_their_gradients_go():
     plain = question_gradient(lambda x: loss(expert.head(x.question)))
     close(question_gradient(lambda x: expert.adversary(x, loss, 3, 0)), -3 * plain)
 
+    rubi = RUBi(4, 3, nnx.Rngs(0))
+    mask = rubi.question.head(seen.question)
+    own = loss(rubi.question.classify(mask))
+    close(rubi.loss(seen, loss, 2), loss(seen.logits * special.expit(mask)) + 2 * own)
+    assert not question_gradient(lambda x: rubi.loss(x, loss, 2)).any()
+    both = CFVQA(4, 2, 3, 1.0, nnx.Rngs(0))
+    question, image = both.question.head(seen.question), both.image.head(seen.image)
+    total, direct = special.log_expit(seen.logits + question + image), special.log_expit(question)
+    own = loss(both.question.classify(question)) + loss(both.image.classify(image))
+    own -= np.sum(special.softmax(total, 1) * special.log_softmax(direct, 1), 1)
+    close((both.loss(seen, loss), both.debiased(seen)), (loss(total) + own, total - direct))
+    assert not question_gradient(lambda x: both.loss(x, loss)).any()
+
+
+def test_cf_vqa_predicts_without_the_direct_effect():
+    model, batch = model_and_batch(method="cf-vqa")
+
+    @nnx.jit
+    def both(model):
+        inputs = model.encode(batch)
+        return model(inputs).logits, model.expert.debiased(Model.__call__(model, inputs))
+
+    close(*both(model))
+
+
+@pytest.mark.parametrize("answer_loss", ["softmax", "sigmoid"])
+def test_the_prior_is_the_mean_prediction_over_the_training_images(answer_loss):
+    task = VQA(**TINY, answer_loss=answer_loss, subtract_prior=0.7)
+    data, sigmoid = task.load(None, None), answer_loss == "sigmoid"
+    model, batch = model_and_batch(answer_loss=answer_loss)
+    images, rows = data.splits["train"][np.arange(40)], np.arange(120)
+    pairs = {name: x[rows % 40] for name, x in images.items()} | {
+        "tokens": batch["tokens"][rows // 40]
+    }
+    logits = nnx.jit(lambda model, batch: model(model.encode(batch)).logits)
+    each = np.reshape(logits(model, pairs), (3, 40, -1))
+    prior = (special.expit(each) if sigmoid else special.softmax(each, -1)).mean(1)
+    offsets = np.log(prior + 0.02) - (np.log(1.02 - prior) if sigmoid else 0)
+    found = logits(predictor(task, model, data.splits["test"]), batch)
+    close(found, logits(model, batch) - 0.7 * offsets, atol=1e-5)
+
+
+def test_settings_that_cannot_work_are_refused():
+    for message, settings in {
+        "changes no training": {"subtract_prior": 0.5},
+        "sees no image": {"subtract_prior": 0.5, "blind": True, "method": "erm"},
+        "answer-loss softmax": {"method": "cf-vqa", "answer_loss": "sigmoid"},
+        "at least 2": {"method": "randimg", "batch_size": 1},
+        "max_power": {"max_power": 0.0},
+    }.items():
+        with pytest.raises(InputError, match=message):
+            VQA(**settings).check(None)
+    VQA(method="css", batch_size=1).check(None)
+
+
+def test_a_subclass_trains_with_its_own_objective():
+    class Logged(cf.ERM):
+        def metrics(self, info, step):
+            return {f"kept_{name}": u for name, u in info.u.items()}
+
+    class Own(VQA):
+        methods = ("own", *VQA.methods)
+
+        def objective(self):
+            return Logged()
+
+    assert "kept_image" in traced_step(Own(**TINY))[1]
+
+
+def traced_step(task):
+    data, key = load(task, None), jax.random.key(0)
+    stepper = Stepper(task, data.info, make_mesh(1))
+    batch = make_batch(data.splits["train"], np.arange(4), Layout(4))
+    state = jax.eval_shape(stepper._first_state, key, {})
+    return jax.eval_shape(stepper.gradients, state, key, batch)
+
 
 @pytest.mark.parametrize(
     "settings",
@@ -113,18 +194,12 @@ def test_the_experts_losses_and_where_their_gradients_go():
         {"method": "q-adv", "attention": "sparsemax"},
         {"method": "posterior", "model": "question-only"},
         {"method": "randimg", "attention": "latent-set"},
+        {"method": "css", "attention": "latent-region", "model": "pythia"},
     ],
     ids=lambda settings: settings["method"],
 )
 def test_other_pairings_give_one_loss_per_row(settings):
-    task = VQA(**TINY, **settings)
-    data, key = load(task, None), jax.random.key(0)
-    stepper, batch = (
-        Stepper(task, data.info, make_mesh(1)),
-        make_batch(data.splits["train"], np.arange(4), Layout(4)),
-    )
-    state = jax.eval_shape(stepper._first_state, key, {})
-    gradients, totals, *_ = jax.eval_shape(stepper.gradients, state, key, batch)
+    gradients, totals, *_ = traced_step(task := VQA(**TINY, **settings))
     assert {"loss", "accuracy", "loss_variance"} <= set(totals)
     assert ("expert" in gradients) == (task.method in ("lmh", "q-adv"))
 

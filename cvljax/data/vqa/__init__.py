@@ -5,6 +5,7 @@ from cvljax.data.vqa._features import read_feature_file
 from cvljax.data.vqa._prepared import convert
 from cvljax.data.vqa._question import ANSWER_TYPES, Question, Splits
 from cvljax.data.vqa._scenes import generate_scenes
+from cvljax.data.vqa._skew import KINDS, skew, write_skewed
 from cvljax.data.vqa._sources import (
     Found,
     look_up,
@@ -30,6 +31,7 @@ CONVERTERS = {"vqa": convert}
 __all__ = [
     "ANSWER_TYPES",
     "CONVERTERS",
+    "KINDS",
     "PADDING",
     "UNKNOWN",
     "Found",
@@ -54,5 +56,7 @@ __all__ = [
     "read_feature_file",
     "read_questions",
     "read_text_features",
+    "skew",
+    "write_skewed",
     "write_vqa_cp",
 ]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 
 from cvljax.data._files import File
-from cvljax.data._reading import Reading
+from cvljax.data._reading import NATURAL, Reading
 from cvljax.data._split_names import mention
 from cvljax.data._table import ITEMS, TableRow, chosen_names, find_header, plain_label, renamed
 from cvljax.data._table_splits import read_tables
@@ -22,6 +22,8 @@ COLUMNS = {
     "answer": ("answers", "multiple_choice_answer", "label"),
 }
 OTHER_SPLITS = ("balanced",)
+SKEWED = {split: f"skewed_{split}.json" for split in ("train", "test", NATURAL)}
+"""The files of `cvljax split --prior`. No other file is natural by its name alone."""
 
 
 def is_question_table(file: File, reading: Reading) -> bool:
@@ -33,13 +35,14 @@ def is_question_table(file: File, reading: Reading) -> bool:
 
 def read_question_tables(reading: Reading, tables: Sequence[File]) -> Splits:
     """The questions, with each image as the table names it."""
+    natural = not reading.natural and any(table.name == SKEWED[NATURAL] for table in tables)
     splits = read_tables(
         reading,
         tables,
         COLUMNS,
         lists=["answer"],
         optional=["question_type"],
-        others=OTHER_SPLITS,
+        others=(*OTHER_SPLITS, NATURAL) if natural else OTHER_SPLITS,
         drop_unlabelled=True,
     )
     pictures = functools.cache(lambda: FileIndex(reading.files, reading.root))

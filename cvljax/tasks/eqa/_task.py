@@ -169,7 +169,7 @@ class EQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
             batch,
             step,
             modalities=modalities,
-            mixes_padding=True,
+            mixes_padding=self.method == "mixup",
         )
 
     def evaluate(self, model: Navigator, batch: Any, step: Step) -> Output:

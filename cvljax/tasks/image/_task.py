@@ -14,7 +14,7 @@ from jax import Array, lax
 
 from cvljax import counterfactual as cf
 from cvljax._io.storage import Location
-from cvljax.counterfactual._objectives import Objective
+from cvljax.counterfactual import Objective
 from cvljax.report import Section
 from cvljax.tasks._data_settings import NaturalSettings
 from cvljax.tasks._interventions import (
@@ -134,7 +134,7 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
         return first_state(self)
 
     def loss(self, model: Classifier, batch: Any, step: Step) -> Output:
-        factual = BatchMoments(step.where, step.axis_name)
+        moments = BatchMoments(step.where, step.axis_name)
 
         def encode(_: Classifier, batch: Any) -> dict[str, Array]:
             return {
@@ -142,18 +142,20 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
                 / 255
             }
 
-        def predict(given: Classifier, inputs: dict[str, Array], batch: Any) -> cf.Prediction:
-            # Only the factual pass is given the model itself; the others get a passing copy.
-            if given is model:
-                logits = model(inputs["image"], factual)
+        def predict(
+            given: Classifier, inputs: dict[str, Array], batch: Any, *, factual: bool
+        ) -> cf.Prediction:
+            if factual:
+                logits = model(inputs["image"], moments)
             elif self.method == "mixup":
                 logits = given(inputs["image"], BatchMoments(step.where, step.axis_name))
             else:
                 # With the factual statistics, each ascent is its own and u = 1 has weight 1.
-                logits = model(inputs["image"], factual.frozen)
+                logits = model(inputs["image"], moments.frozen)
             return classified(logits, batch["label"])
 
-        return intervene(choose_objective(self, METHODS), encode, predict, model, batch, step)
+        objective = choose_objective(self, METHODS)
+        return intervene(objective, encode, predict, model, batch, step, pass_factual=True)
 
     def evaluate(self, model: Classifier, batch: Any, step: Step) -> Output:
         return held_out_output(classified(model(batch["pixels"] / 255), batch["label"]))

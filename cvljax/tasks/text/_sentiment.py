@@ -172,7 +172,8 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
             return found._replace(loss=each.sum((1, 2), where=labels >= 0) - found.log_prob)
 
         objective, rows = choose_objective(self, METHODS), _one_per_row(batch)
-        return intervene(objective, embedded, predict, model, rows, step, mixes_padding=True)
+        mixup = self.method == "mixup"
+        return intervene(objective, embedded, predict, model, rows, step, mixes_padding=mixup)
 
     def evaluate(self, model: TextClassifier, batch: Any, step: Step) -> Output:
         found = classified(_logits(self, model, batch), batch["label"].ravel())

@@ -37,6 +37,8 @@ class Examples:
     slots: int
     texts: Regions | None = dataclasses.field(default=None, kw_only=True)
     """The questions' given vectors, whose rows the tokens then count from one."""
+    reference: Any = dataclasses.field(default=None, kw_only=True)
+    """With --subtract-prior, the batch whose images give the prior."""
 
     def __len__(self) -> int:
         return len(self.images)

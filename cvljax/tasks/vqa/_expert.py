@@ -1,5 +1,6 @@
 """The baselines that train a second head, which sees the question alone."""
 
+import math
 from collections.abc import Callable
 
 import jax
@@ -7,15 +8,12 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array, lax
 
+from cvljax import counterfactual as cf
 from cvljax.nn._layers import MLP
-from cvljax.tasks.vqa._model import Answered
+from cvljax.tasks.vqa._model import Answered, Inputs, Model
 
 Loss = Callable[[Array], Array]
 """From logits to each example's loss."""
-
-# As in Clark et al.'s code, the expert is smoothed. Otherwise it alone would rule out the answers
-# that never suit a question, and the model would give them once the expert is gone.
-_FLOOR = 0.05
 
 
 def _entropy(logits: Array) -> Array:
@@ -32,32 +30,22 @@ class Expert(nnx.Module):
         self.head = MLP([question, question, answers], rngs=rngs)
         self.gate = MLP([question + image, question, 1], rngs=rngs)
 
-    def _alone(self, seen: Answered) -> tuple[Array, Array]:
-        """The head's logits, and the frozen term that a product with it adds to other logits."""
-        logits = self.head(lax.stop_gradient(seen.question))
-        if self.sigmoid:
-            bias = jnp.log(jax.nn.sigmoid(logits) + _FLOOR) - jnp.log(
-                jax.nn.sigmoid(-logits) + _FLOOR
-            )
-        else:
-            bias = jnp.log(jax.nn.softmax(logits) + _FLOOR)
-        return logits, lax.stop_gradient(bias)
-
     def product(self, seen: Answered, loss: Loss, strength: float) -> Array:
         """A product of experts (Clark et al., 2019), with the head to the power `strength`."""
-        logits, bias = self._alone(seen)
-        return loss(seen.logits + strength * bias) + loss(logits)
+        alone = self.head(lax.stop_gradient(seen.question))
+        joint = cf.product_of_experts(seen.logits, alone, strength, sigmoid=self.sigmoid)
+        return loss(joint) + loss(alone)
 
-    def learned_mixin(self, seen: Answered, loss: Loss, entropy_weight: float) -> Array:
+    def learned_mixin(
+        self, seen: Answered, loss: Loss, entropy_weight: float, max_power: float = math.inf
+    ) -> Array:
         """LMH: the power is learned per example, and a penalty keeps the model from muting it."""
-        logits, bias = self._alone(seen)
-        bias *= jax.nn.softplus(self.gate(jnp.concatenate([seen.question, seen.image], axis=-1)))
-        if self.sigmoid:
-            # As in Clark et al.'s code: the mean over the answers, each of which is its own choice.
-            entropy = _entropy(jnp.stack([bias, jnp.zeros_like(bias)], axis=-1)).mean(axis=-1)
-        else:
-            entropy = _entropy(bias)
-        return loss(seen.logits + bias) + loss(logits) + entropy_weight * entropy
+        alone = self.head(lax.stop_gradient(seen.question))
+        gate = self.gate(jnp.concatenate([seen.question, seen.image], axis=-1))[:, 0]
+        # Below a small bound a clipped softplus would start with no gradient.
+        power = jax.nn.softplus(gate) if max_power == math.inf else max_power * jax.nn.sigmoid(gate)
+        joint, entropy = cf.learned_mixin(seen.logits, alone, power, sigmoid=self.sigmoid)
+        return loss(joint) + loss(alone) + entropy_weight * entropy
 
     def adversary(
         self, seen: Answered, loss: Loss, reversal: float, entropy_weight: float
@@ -69,3 +57,56 @@ class Expert(nnx.Module):
         head = jax.tree.map(lax.stop_gradient, self.head)
         gained = _entropy(head(seen.question)) - _entropy(seen.logits)
         return loss(seen.logits) + loss(logits) - entropy_weight * gained
+
+
+class Branch(nnx.Module):
+    """A head on one modality, which teaches its encoder nothing."""
+
+    def __init__(self, width: int, hidden: int, answers: int, rngs: nnx.Rngs) -> None:
+        self.head = MLP([width, hidden, answers], rngs=rngs)
+        self.classify = nnx.Linear(answers, answers, rngs=rngs)
+
+    def __call__(self, encoded: Array) -> Array:
+        """The logits that are fused. The branch's own loss is on `classify` of them."""
+        return self.head(lax.stop_gradient(encoded))
+
+
+class RUBi(nnx.Module):
+    """Cadene et al. (2019). Prediction uses none of this."""
+
+    def __init__(self, question: int, answers: int, rngs: nnx.Rngs) -> None:
+        self.question = Branch(question, question, answers, rngs)
+
+    def loss(self, seen: Answered, loss: Loss, weight: float) -> Array:
+        alone = self.question(seen.question)
+        return loss(cf.rubi(seen.logits, alone)) + weight * loss(self.question.classify(alone))
+
+
+class CFVQA(nnx.Module):
+    """Niu et al. (2021), with the SUM fusion."""
+
+    def __init__(
+        self, question: int, image: int, answers: int, strength: float, rngs: nnx.Rngs
+    ) -> None:
+        self.strength = strength
+        self.question = Branch(question, question, answers, rngs)
+        self.image = Branch(image, question, answers, rngs)
+        self.constant = nnx.Param(jnp.zeros((), jnp.float32))
+
+    def debiased(self, seen: Answered) -> Array:
+        heads = self.question(seen.question), self.image(seen.image)
+        return cf.cf_vqa(seen.logits, *heads, self.constant[...], self.strength)[1]
+
+    def loss(self, seen: Answered, loss: Loss) -> Array:
+        question, image = self.question(seen.question), self.image(seen.image)
+        total, _, calibration = cf.cf_vqa(seen.logits, question, image, self.constant[...])
+        own = loss(self.question.classify(question)) + loss(self.image.classify(image))
+        return loss(total) + own + calibration
+
+
+class WithoutDirectEffect(Model):
+    """A model that predicts through its `CFVQA` expert."""
+
+    def __call__(self, inputs: Inputs, keys: Array | None = None) -> Answered:
+        seen = super().__call__(inputs, keys)
+        return seen._replace(logits=self.expert.debiased(seen))

@@ -4,13 +4,14 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import Array
 
 from cvljax import counterfactual as cf
 from cvljax.data.vqa import ANSWER_TYPES
-from cvljax.tasks._interventions import MIXING, choose_objective, intervene
-from cvljax.tasks.vqa._expert import Expert
+from cvljax.tasks._apply import apply
+from cvljax.tasks._interventions import ERM, intervene
 from cvljax.tasks.vqa._methods import METHODS, WithExpert
 from cvljax.tasks.vqa._model import Answered, Inputs, Model
 from cvljax.train import Output, Step
@@ -22,9 +23,10 @@ _MODALITIES = {"both": ("question", "image"), "question": ("question",), "image"
 
 
 def build(task: "VQA", info: dict[str, Any], rngs: nnx.Rngs) -> Model:
-    model = Model(task, info, rngs)
-    if isinstance(METHODS.get(task.method), WithExpert):
-        model.expert = nnx.data(Expert(*model.widths, model.sigmoid, rngs))
+    if not isinstance(method := METHODS.get(task.method), WithExpert):
+        return Model(task, info, rngs)
+    model = method.model(task, info, rngs)
+    model.expert = nnx.data(method.expert(task, model, rngs))
     return model
 
 
@@ -47,18 +49,21 @@ def _predict(task: "VQA", model: Model, inputs: Inputs, batch: Any, keys: Array)
     seen = model(inputs, keys)
     log_prob, loss, credit = _score(task, seen.logits, batch)
     if isinstance(method := METHODS.get(task.method), WithExpert):
-        loss = method.loss(task, model.expert, seen, lambda logits: _score(task, logits, batch)[1])
+        # A model may predict through its expert, whose loss takes the network's own logits.
+        own = seen if method.model is Model else Model.__call__(model, inputs, keys)
+        loss = method.loss(task, model.expert, own, lambda logits: _score(task, logits, batch)[1])
     return cf.Prediction(log_prob, loss, credit, _costs(task, seen), seen.logits, model.sigmoid)
 
 
 def loss(task: "VQA", model: Model, batch: Any, step: Step) -> Output:
-    modalities = _MODALITIES[task.intervene_on if task.method in MIXING else "image"]
-    words = task.mix == "words" and "question" in modalities
+    reads = METHODS.get(task.method, ERM).settings
+    modalities = _MODALITIES[task.intervene_on if "intervene_on" in reads else "image"]
+    words = "question" in modalities and (task.mix == "words" or "mix" not in reads)
     # Under a softmax, a question with no answer in the vocabulary has nothing to discount.
     idle = ~jnp.any(batch["scores"] > 0, -1) & (task.method == "discount" and not model.sigmoid)
     # Every pass shares one dropout mask, so a weight measures the intervention alone.
     return intervene(
-        choose_objective(task, METHODS),
+        task.objective(),
         lambda model, batch: model.encode(batch, step.keys, words=words),
         lambda model, inputs, batch: _predict(task, model, inputs, batch, step.keys),
         model,
@@ -66,7 +71,14 @@ def loss(task: "VQA", model: Model, batch: Any, step: Step) -> Output:
         step,
         modalities=modalities,
         idle=idle,
+        targets=lambda batch: _targets(batch, model.widths[-1]),
     )
+
+
+def _targets(batch: Any, answers: int) -> Array:
+    """Every answer's score, from those of the few that were given."""
+    given = batch["answers"][..., None] == jnp.arange(answers)[None, None]
+    return jnp.sum(jnp.where(given, batch["scores"][..., None], 0), axis=1)
 
 
 def _costs(task: "VQA", seen: Answered) -> dict[str, Any]:
@@ -86,3 +98,16 @@ def evaluate(task: "VQA", model: Model, batch: Any) -> Output:
 
 def accuracy(task: "VQA", model: Model, batch: Any) -> Any:
     return evaluate(task, model, batch).metrics["accuracy"]
+
+
+def _weighted_metrics(task: "VQA", model: Model, batch: Any) -> dict[str, tuple[Array, Array]]:
+    output = evaluate(task, model, batch)
+    metrics: Any = {**output.metrics, "loss": output.loss}.items()
+    return {n: x if isinstance(x, tuple) else (x, jnp.ones(len(x))) for n, x in metrics}
+
+
+def measure(task: "VQA", model: Model, split: Any) -> dict[str, float]:
+    """The means of `evaluate`, for a model that is not the one that the trainer holds."""
+    rows = apply(_weighted_metrics, task, model, split)
+    columns = {name: np.array([row[name] for row in rows], np.float64).T for name in rows[0]}
+    return {name: float(np.average(x, weights=w)) for name, (x, w) in columns.items() if w.any()}

@@ -65,6 +65,8 @@ class OneQuestion:
 class Query(OneQuestion):
     questions: Path | None = None
     """Or a table of questions and images; or VQA's JSON, which gives the submission format."""
+    subtract_prior: float = 0.0
+    """How much of the question's prior to take out, such as 0.5. It needs the run's data."""
 
 
 def predict(task: "VQA", trained: Trained, query: Query) -> Rows:

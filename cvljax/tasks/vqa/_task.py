@@ -17,10 +17,15 @@ from cvljax.data.text import TokenizerName
 from cvljax.report import Section
 from cvljax.tasks._data_settings import GroupSettings, NaturalSettings, TableSettings
 from cvljax.tasks._groups import accuracy_tables
-from cvljax.tasks._interventions import InterventionSettings, check_interventions, first_state
+from cvljax.tasks._interventions import (
+    InterventionSettings,
+    check_interventions,
+    choose_objective,
+    first_state,
+)
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
-from cvljax.tasks.vqa import _audit, _data, _encoders, _explain, _loss, _predict
+from cvljax.tasks.vqa import _audit, _data, _encoders, _explain, _loss, _predict, _prior
 from cvljax.tasks.vqa._methods import METHODS, check_method
 from cvljax.tasks.vqa._model import Model
 from cvljax.train import Data, Output, Step, Trained
@@ -189,15 +194,22 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
 
     # The methods.
     strength: float | None = None
-    """The weight of discount (0.75), randimg (1), product (0.5), lmh (0.03) or q-adv (0.1)."""
+    """How hard the method works against the prior: by default 0.75 for discount, 0.5 for product,
+    0.03 for lmh, 0.1 for q-adv and 1 for the others."""
     partners: int = cf.Discount.partners
     """discount: counterfactual images per question."""
     entropy_weight: float = 0.1
     """q-adv: the weight of the difference of entropies."""
+    max_power: float = dataclasses.field(default=1.0, metadata={"absent": math.inf})
+    """lmh: the bound on the head's learned power. The paper has none, which is inf."""
+    decisive: int = cf.CSS.positions
+    """css: how many regions or words are hidden."""
     intervene_on: Literal["both", "question", "image"] = "both"
-    """counterfactual, posterior and mixup: what is mixed with a partner."""
+    """counterfactual, posterior and mixup: what is mixed with a partner. css: what is hidden."""
     mix: Literal["words", "encoding"] = "words"
     """Where a question is mixed. After the GRU, the ascent need not run it again."""
+    subtract_prior: float = dataclasses.field(default=0.0, metadata={"movable": True})
+    """For evaluate and predict: how much of the question's prior to take out, such as 0.5."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -218,9 +230,13 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
             require_range(self, 0, 1, "region_dropout")
         if self.model == "question-only" and self.attention != "softmax":
             raise InputError("The question-only model attends to nothing. Leave --attention out.")
-        require_positive(self, "partners")
+        require_positive(self, "partners", "decisive")
+        if not self.max_power > 0:
+            raise InputError("max_power must be positive, or inf for no bound.")
+        if self.subtract_prior and not _data.reads_images(self):
+            raise InputError("This model sees no image, so all that it predicts is the prior.")
         given = () if self.strength is None else ("strength",)
-        require_range(self, 0, math.inf, "entropy_weight", *given)
+        require_range(self, 0, math.inf, "entropy_weight", "subtract_prior", *given)
         _encoders.check_encoders(self)
         check_optimizer(self)
         check_interventions(self, METHODS)
@@ -229,7 +245,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         check_method(self)
 
     def load(self, path: Location | None, info: dict[str, Any] | None) -> Data:
-        return _data.load(self, as_path(path), info)
+        return _prior.with_reference(self, _data.load(self, as_path(path), info))
 
     def build(self, info: dict[str, Any], rngs: nnx.Rngs) -> Model:
         return _loss.build(self, info, rngs)
@@ -240,20 +256,30 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
         return first_state(self)
 
+    def objective(self) -> cf.Objective:
+        """The method's objective. A subclass may give its own, which intervenes on the image."""
+        return choose_objective(self, METHODS)
+
     def loss(self, model: Model, batch: Any, step: Step) -> Output:
         return _loss.loss(self, model, batch, step)
 
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         return _loss.evaluate(self, model, batch)
 
+    def measure(self, model: Model, split: Any) -> Mapping[str, float]:
+        if not self.subtract_prior:
+            return {}
+        return _loss.measure(self, _prior.predictor(self, model, split), split)
+
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        model = _prior.predictor(self, model, next(iter(splits.values())))
         tables = accuracy_tables(self, _loss.accuracy, model, splits, _data.cells_of, "questions")
         if "val" in splits:
             tables[_audit.TITLE] = _audit.audit_rows(model, splits["val"], self.batch_size)
         return tables
 
     def predict(self, trained: Trained, query: _predict.Query) -> Rows:
-        return _predict.predict(self, trained, query)
+        return _predict.predict(self, _prior.for_query(self, trained, query), query)
 
     def explain(self, trained: Trained, query: _explain.Query) -> list[Section]:
         return _explain.explain(self, trained, query)
