@@ -32,6 +32,8 @@ STRENGTHS = {
 }
 # A step's cost in ordinary steps at the cpu preset, from experiments.vqa_benchmark.
 COSTS = {"erm": 1.0, "discount": 1.8, "randimg": 1.2, "product": 1.2, "lmh": 1.2}
+# LMH as published. The bound is text, since the results are JSON, which has no infinity.
+UNBOUNDED = {"method": "lmh", "max_power": "inf"}
 FRACTIONS = (0.1, 0.25, 0.5)
 
 
@@ -56,6 +58,7 @@ def rows_of(table: str, steps: int) -> Rows:
     both = {"erm": ERM, "discount": {"method": "discount"}}
     curves = {
         f"{method} {strength}": {**equal_compute(method), "strength": strength}
+        | (UNBOUNDED if method == "lmh" else {})
         for method, strengths in STRENGTHS.items()
         for strength in strengths
     }
@@ -74,6 +77,8 @@ def rows_of(table: str, steps: int) -> Rows:
             **PUBLISHED,
             **ABLATION,
             **{method: {"method": method} for method in ("randimg", "product", "lmh", "discount")},
+            **{method: {"method": method} for method in ("rubi", "cf-vqa", "css")},
+            "lmh unbounded": UNBOUNDED,
         },
         "vqa-v2": {
             **PUBLISHED,
@@ -108,6 +113,8 @@ def main(options: Options) -> None:
     rows = rows_of(options.table, options.steps or VQA.from_preset(options.preset).steps)
 
     def make(**settings: Any) -> VQA:
+        if "max_power" in settings:
+            settings["max_power"] = float(settings["max_power"])
         pythia = options.preset == "paper" and settings.get("model") == "pythia"
         preset = "paper-pythia" if pythia else options.preset
         return VQA.from_preset(preset, images=options.images, regroup=options.regroup, **settings)
