@@ -291,7 +291,7 @@ class Reading:
             self.notes.append("With no test data, the given validation split serves as test.")
         for name in [name for name in splits if name != "train"]:
             if shared := count_shared(splits[name], splits["train"]):
-                if shared == len(splits[name]) and name != NATURAL:
+                if shared == len(splits[name]) and name in ("val", "test"):
                     self._require_sure(name, f"all {shared:,} {name} {overlap}")
                 self.notes.append(f"{shared:,} {name} {overlap}.")
         for name in ("test", "val"):
