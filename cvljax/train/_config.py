@@ -94,9 +94,17 @@ def _chosen(task: Task) -> list[str]:
     return [*chosen, *["method"] * (task.method != task.methods[0])]
 
 
+def _first_stored(runs: Sequence[RunFolder]) -> tuple[int, dict[str, Any]] | None:
+    """In every process, the index and the config of the first of these runs that exists."""
+    stored = ((index, run.config()) for index, run in enumerate(runs) if run.has("config"))
+    return _hosts.on_first(lambda: next(stored, None))
+
+
 def left_to_defaults(task: Task, runs: Sequence[RunFolder]) -> list[str]:
     """In every process, the stored task's settings that its first command did not choose."""
-    config = _hosts.on_first(lambda: next(run.config() for run in runs if run.has("config")))
+    if (found := _first_stored(runs)) is None:
+        return []
+    config = found[1]
     settings = fixed_settings(task)
     if config["steps"] != config["settings"]["steps"]:
         del settings["steps"]
@@ -141,11 +149,7 @@ def stored_task(kind: type[T], run: RunFolder, **locations: Any) -> T:
 
 def find_stored(kind: type[T], runs: Sequence[RunFolder]) -> T | None:
     """In every process, the task of the first of these runs that exists, with its latest steps."""
-
-    def first() -> tuple[int, dict[str, Any]] | None:
-        return next(((i, run.config()) for i, run in enumerate(runs) if run.has("config")), None)
-
-    if (found := _hosts.on_first(first)) is None:
+    if (found := _first_stored(runs)) is None:
         return None
     run, config = runs[found[0]], found[1]
     return _make(kind, run, _stored_settings(kind, run, config) | {"steps": config["steps"]})
