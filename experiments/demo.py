@@ -31,7 +31,7 @@ def compare(tasks: Sequence[train.Task], out: Path) -> Results:
 
 def table(vqa: Results, vae: Results) -> Table:
     def row(label: str, results: Results, split: str, metric: str) -> list[str]:
-        return [label, *(figure_text(method[split][metric]) for method in results.values())]
+        return [label, *(figure_text(method[split][metric], metric) for method in results.values())]
 
     rows = [
         row("VQA: accuracy when the usual answers change, %", vqa, "test", "accuracy"),

@@ -88,6 +88,12 @@ class RunFolder:
     def info(self) -> dict[str, Any]:
         return dict(read_json(self.path / "data.json", ("info",))["info"])
 
+    def audit(self) -> dict[str, Any] | None:
+        if not self.has("audit"):
+            return None
+        stored = read_json(self.path / "audit.json", ("findings", "groups"))
+        return {name: value for name, value in stored.items() if name != "format"}
+
     def write_pictures(self, pictures: Mapping[str, Any]) -> None:
         """Store arrays of pixels as PNG, by title."""
         from PIL import Image

@@ -91,6 +91,28 @@ class Explain:
     """The page to write, or NAME.svg for its figures alone; the second is then NAME-2.svg."""
 
 
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Audit:
+    data: Path | None = None
+    """The examples to ask, best with their answers. For a run, by default its own data."""
+    out: Path = Path("audit.html")
+    """The page to write."""
+    split: tuple[str, ...] = ()
+    """The splits to audit together; by default all but train."""
+    budget: int | None = None
+    """The most inputs to ask the model, saved answers included. An example takes 3 at least."""
+    seed: int = 0
+    """Draws the replacements."""
+    json: bool = False
+    """Print the findings and all figures as JSON."""
+
+    def __post_init__(self) -> None:
+        if self.budget is not None and self.budget < 10:
+            raise InputError(f"budget must be at least 10, not {self.budget}.")
+        if self.seed < 0:
+            raise InputError(f"seed must not be negative, as {self.seed} is.")
+
+
 def parse(
     program: str, description: str, options: Options, settings: Settings, arguments: list[str]
 ) -> tuple[Options, Settings]:

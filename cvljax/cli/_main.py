@@ -1,6 +1,7 @@
 """Choosing the command, and running those that train."""
 
 import argparse
+import functools
 import inspect
 import re
 import sys
@@ -28,6 +29,7 @@ _PURPOSES = {
     "evaluate": "score a run's chosen weights",
     "predict": "apply a run's model to new input",
     "explain": "write a page on why a run's model answers as it does",
+    "audit": "check a run, or any model's function, for shortcuts",
 }
 _TRAINING = ("train", "compare")
 
@@ -42,15 +44,19 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             _run_fixed(command, arguments)
     except (InputError, OSError) as error:
-        say(f"cvljax: {error}")
+        _complain(str(error), error)
         return 2
     except FloatingPointError as error:
         say(f"cvljax: {error}")
         return 1
     except KeyboardInterrupt as stop:
-        say(f"cvljax: {stop}" if stop.args else "cvljax: Stopped.")
+        _complain(str(stop) or "Stopped.", stop)
         return 128 + int(getattr(stop, "signal_number", 2))
     return 0
+
+
+def _complain(message: str, error: BaseException) -> None:
+    say("\n".join([f"cvljax: {message}", *getattr(error, "__notes__", ())]))
 
 
 def _first_line(kind: type) -> str:
@@ -80,6 +86,8 @@ def _parser(asked: str) -> argparse.ArgumentParser:
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
         meaning = f"one of those below, or {_OWN_TASK}" if name in _TRAINING else "a run folder"
+        if name == "audit":
+            meaning += ", or my_module:function, from lists of questions and images to answers"
         command.add_argument("subject", metavar=subject, help=meaning)
     _data_commands.add_commands(commands)
     return parser
@@ -123,10 +131,9 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
         _startup.join_processes(known.coordinator, known.processes, known.process_index)
     kind = _find_task(name)
 
-    from cvljax import report, train
+    from cvljax import train
     from cvljax.cli import _settings
-    from cvljax.report._summary import as_table, summarize_results
-    from cvljax.report._text import print_tables
+    from cvljax.report._text import print_comparison, print_result
     from cvljax.train._compare import run_folders
     from cvljax.train._hosts import is_first
 
@@ -144,8 +151,7 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
         task = _settings.resumed(task, one.preset, given, [RunFolder(out.expanduser())])
         _settings.warn_of_ignored(kind, [task.method], given)
         result = train.fit(task, out, seed=one.seed, profile=one.profile, **_shared(one))
-        summary = summarize_results([result])
-        tables = _group_tables(task, out, one, result)
+        show = functools.partial(print_result, *_with_groups(task, out, one, result))
     else:
         if known.method:
             raise InputError("compare takes --methods, not --method.")
@@ -157,18 +163,18 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
             runs = run_folders(out.expanduser(), task.method, many.seeds)
             tasks[place] = _settings.resumed(task, many.preset, {"method", *given}, runs)
         _settings.warn_of_ignored(kind, [task.method for task in tasks], given)
-        summary = train.compare(tasks, out, seeds=many.seeds, **_shared(many))
-        tables = {}
+        train.compare(tasks, out, seeds=many.seeds, **_shared(many))
+        runs = [run for x in tasks for run in run_folders(out.expanduser(), x.method, many.seeds)]
+        show = functools.partial(print_comparison, runs)
     if is_first():
-        report.print_summary(summary)
-        print_tables(as_table(*each) for each in tables.items() if each[1])
-        print(f"Report: {out / 'report.html'}")
+        show()
+        print(f"\nReport: {out / 'report.html'}")
 
 
-def _group_tables(
+def _with_groups(
     task: "Task", out: Path, options: _flags.Common, result: dict[str, Any]
-) -> dict[str, Any]:
-    """Those that --group-by asks for. A run that had finished without them is scored again."""
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """With the tables of --group-by. A run that had finished without them is scored again."""
     from cvljax import train
     from cvljax.tasks._data_settings import GroupSettings
     from cvljax.tasks._groups import group_title
@@ -178,7 +184,7 @@ def _group_tables(
         result = train.evaluate(
             type(task), out, data=options.data, devices=options.devices, verbose=False
         )
-    return {title: result["tables"][title] for title in titles}
+    return result, {title: result["tables"][title] for title in titles}
 
 
 def _applicable(tasks: "list[Task]", data: Path | None) -> "list[Task]":
@@ -221,6 +227,11 @@ def _task_of(run: Path) -> "type[Task]":
 
 
 def _use_run(command: str, run: str, arguments: list[str]) -> None:
+    if command == "audit" and ":" in run and not Path(run).exists():
+        from cvljax.cli._audit_command import audit_function
+
+        audit_function(run, arguments)
+        return
     _make_devices(arguments)
     kind = _task_of(Path(run))
     _startup.keep_compilations()

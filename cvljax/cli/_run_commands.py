@@ -5,32 +5,52 @@ import json
 from pathlib import Path
 from typing import Any
 
-from cvljax import report, train
+from cvljax import train
 from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
 from cvljax._io.storage import write_text
 from cvljax._io.terminal import inert
 from cvljax.cli import _flags, _settings
+from cvljax.cli._audit_command import show
 from cvljax.report._export import to_csv
-from cvljax.report._summary import as_table, summarize_results
-from cvljax.report._text import print_tables
+from cvljax.report._summary import as_table
+from cvljax.report._text import print_result, print_tables
 from cvljax.train._config import movable, stored_task
 from cvljax.train._evaluate import query_type
 
 
-def evaluate(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+def _with_replacements(
+    command: str, kind: type[train.Task], options: Any, arguments: list[str]
+) -> tuple[Any, dict[str, Any]]:
     arguments = _settings.join_data_flags(kind, arguments)
-    flags = _flags.Evaluate(), _flags.replacements(kind, movable(kind))
+    flags = options, _flags.replacements(kind, movable(kind))
     options, given = _flags.parse(
-        "cvljax evaluate RUN", f"For a run of {kind.name}.", *flags, arguments
+        f"cvljax {command} RUN", f"For a run of {kind.name}.", *flags, arguments
     )
-    paths = {name: value for name, value in vars(given).items() if value is not None}
+    return options, {name: value for name, value in vars(given).items() if value is not None}
+
+
+def _prepare_out(out: Path) -> None:
+    """Fail now, not after the work."""
+    if out.is_dir():
+        raise InputError(f"--out must name a file, but {out} is a folder.")
+    out.parent.mkdir(parents=True, exist_ok=True)
+
+
+def evaluate(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+    options, paths = _with_replacements("evaluate", kind, _flags.Evaluate(), arguments)
     result = train.evaluate(kind, run, data=options.data, devices=options.devices, **paths)
     if options.json:
         print(json.dumps(result, indent=2))
     else:
-        report.print_summary(summarize_results([result]))
-        print_tables(as_table(*each) for each in result["tables"].items() if each[1])
+        print_result(result, result["tables"])
+
+
+def audit(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
+    options, paths = _with_replacements("audit", kind, _flags.Audit(), arguments)
+    _prepare_out(options.out)
+    limits = {name: getattr(options, name) for name in ("data", "split", "budget", "seed")}
+    show(train.audit(kind, run, **limits, **paths), options)
 
 
 def _parse(command: str, kind: type[train.Task], options: Any, arguments: list[str]) -> Any:
@@ -39,10 +59,7 @@ def _parse(command: str, kind: type[train.Task], options: Any, arguments: list[s
         f"cvljax {command} RUN", description, options, defaults, arguments
     )
     if options.out is not None:
-        # Fail now, not after the work.
-        if options.out.is_dir():
-            raise InputError(f"--out must name a file, but {options.out} is a folder.")
-        options.out.parent.mkdir(parents=True, exist_ok=True)
+        _prepare_out(options.out)
     return options, dataclasses.asdict(query)
 
 

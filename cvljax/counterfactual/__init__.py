@@ -4,7 +4,9 @@ Equation numbers refer to Abbasnejad et al. (2020), Counterfactual Vision and La
 Learning, CVPR.
 """
 
-from cvljax.counterfactual._audit import Finding, audit
+from cvljax.counterfactual._audit.audit import audit
+from cvljax.counterfactual._audit.finding import Finding
+from cvljax.counterfactual._audit.intervals import Estimate
 from cvljax.counterfactual._bounds import likelihood_bound, risk_bound
 from cvljax.counterfactual._ensembles import (
     cf_vqa,
@@ -31,6 +33,7 @@ __all__ = [
     "BetaPosterior",
     "Counterfactual",
     "Discount",
+    "Estimate",
     "Finding",
     "Flip",
     "Info",

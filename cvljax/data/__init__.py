@@ -10,6 +10,7 @@ from cvljax.data._reading import GENERATED as GENERATED
 from cvljax.data._reading import Reading as Reading
 from cvljax.data._reading import Selection as Selection
 from cvljax.data._reading import open_data as open_data
+from cvljax.data._seen import Seen as Seen
 from cvljax.data._table import plain_name as plain_name
 
 __all__ = ["download", "prepare"]

@@ -183,6 +183,12 @@ class Reading:
         if split is not None and files:
             self._given[split].update(dict.fromkeys(files))
 
+    def rename(self, split: str, name: str) -> None:
+        """Count a split's files as those of another."""
+        self._given[name] = self._given.pop(split, {})
+        if split in self.sources:
+            self.sources[name] = self.sources.pop(split)
+
     def only(self, files: Sequence[File], role: str, split: str | None = None) -> File:
         """The one file for `role`, marked as used. Any others must be copies of it."""
         self.use([file := only(files, role)], split)

@@ -142,9 +142,12 @@ def _require_one_split(file: File, top: Any) -> None:
             )
 
 
+def _headings(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line[:_START]], delimiter=separator, skipinitialspace=True), [])
+
+
 def _names(line: str, separator: str) -> list[str]:
-    cells = next(csv.reader([line[:_START]], delimiter=separator, skipinitialspace=True), [])
-    names = list(map(plain_name, cells))
+    names = list(map(plain_name, _headings(line, separator)))
     # Spreadsheets pad a header with separators. Cells beneath those belong to no column.
     while names and not names[-1]:
         names.pop()
@@ -210,6 +213,18 @@ def read_cells(
     file: File, columns: Columns, reading: Reading | None
 ) -> Iterator[tuple[str, Cells]]:
     """Each record after its place. A header must have the columns."""
+    return ((place, cells) for place, cells, _ in read_records(file, columns, reading))
+
+
+def _distinct(headings: Sequence[str]) -> list[str]:
+    repeats = (headings[:place].count(name) for place, name in enumerate(headings))
+    return [f"{x} ({n + 1})" if n else x for x, n in zip(headings, repeats, strict=True)]
+
+
+def read_records(
+    file: File, columns: Columns, reading: Reading | None
+) -> Iterator[tuple[str, Cells, dict[str, Any]]]:
+    """As `read_cells`, and then the record with its names and values as they are written."""
     text, header = file.text(), find_header(file, columns, own := renamed(reading))
     if header.separator is None:
         yield from _json_cells(file, text)
@@ -222,6 +237,7 @@ def read_cells(
             f"{file}, line {header.line + 1}: the header must name each of {', '.join(columns)} "
             f"once. It has {', '.join(names)}."
         )
+    written = _distinct(_headings(split_lines(text[:_START])[header.line], header.separator))
     for number, row in _split_rows(file, text, header):
         place, row, surplus = f"{file}, line {number}", row[: len(names)], row[len(names) :]
         if any(map(str.strip, surplus)):
@@ -236,11 +252,11 @@ def read_cells(
             sorted(again := list(map(plain_name, row))) == sorted_names
         ):
             # Two tables were joined, and the second may have its columns in another order.
-            names = again
+            written, names = [written[names.index(name)] for name in again], again
             if reading is not None:
                 reading.drop(place, "it repeats the header")
         else:
-            yield place, dict(zip(names, row, strict=False))
+            yield place, dict(zip(names, row, strict=False)), dict(zip(written, row, strict=False))
 
 
 def _split_rows(file: File, text: str, header: Header) -> Iterator[tuple[int, list[str]]]:
@@ -290,14 +306,15 @@ def _json_values(file: File, text: str) -> Iterator[tuple[str, Any]]:
             yield from ((f"{file}, record {i}", each) for i, each in enumerate(records, 1))
 
 
-def _json_cells(file: File, text: str) -> Iterator[tuple[str, Cells]]:
+def _json_cells(file: File, text: str) -> Iterator[tuple[str, Cells, dict[str, Any]]]:
     plain: dict[str, str] = {}
     for place, value in _json_values(file, text):
         if not isinstance(value, dict):
             raise InputError(f"{place}: expected an object with named fields.")
         plain.update((key, plain_name(key)) for key in value.keys() - plain.keys())
         cells = {plain[k]: "" if v is None else v for k, v in value.items()}
-        yield place, {k: v if isinstance(v, list | dict) else str(v) for k, v in cells.items()}
+        cells = {k: v if isinstance(v, list | dict) else str(v) for k, v in cells.items()}
+        yield place, cells, value
 
 
 def _joined(items: list[Any], role: str) -> str:

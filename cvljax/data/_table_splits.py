@@ -110,6 +110,18 @@ def read_tables(
     return {s: splits[s] for s in ("train", "val", "test", *others, NATURAL) if s in splits}
 
 
+def read_without_labels(reading: Reading, columns: Columns) -> dict[str, list[TableRow]]:
+    """The rows of the tables with all the columns but the last, unless any table has that too."""
+    *inputs, label = columns
+    own, wanted = renamed(reading), {name: columns[name] for name in inputs}
+    files = [file for file in reading.files if file.name.endswith(TABLES)]
+    headers = {file: find_header(file, columns, own) for file in files}
+    if label in own or not all(lacking(header, columns, own) for header in headers.values()):
+        return {}
+    tables = [file for file, header in headers.items() if not lacking(header, wanted, own)]
+    return read_tables(reading, tables, wanted, optional=["question_type"])
+
+
 def _value(cell: object) -> str:
     return plain_number(unicodedata.normalize("NFKC", str(cell)).strip().casefold())
 

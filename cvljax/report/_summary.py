@@ -1,6 +1,7 @@
 """Means and spreads over seeds, and the tables that show them."""
 
 import itertools
+import math
 import os
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from cvljax._io.errors import InputError
 from cvljax._io.run_folder import RunFolder
+from cvljax.report._glossary import is_percent, legend
 
 
 def summarize(runs: Iterable[str | os.PathLike[str]]) -> dict[str, Any]:
@@ -17,7 +19,7 @@ def summarize(runs: Iterable[str | os.PathLike[str]]) -> dict[str, Any]:
     Returns:
         `{"task", "methods": {method: {"seeds", "steps", "metrics": {split: {metric: {"mean",
         "std", "values"}}}}}}`. `std` is the sample standard deviation, and `None` for one seed.
-        A method that was scored with its last weights also has `"choose_weights": "last"`.
+        A method also has its first run's `counts`, and `choose_weights` unless that is "best".
     """
     return summarize_results([RunFolder(Path(run)).result() for run in runs])
 
@@ -40,13 +42,15 @@ def summarize_results(results: list[dict[str, Any]]) -> dict[str, Any]:
             for split, values in group[0]["metrics"].items()
         }
         methods[method] = {"seeds": seeds, "steps": group[0]["steps"], "metrics": metrics}
-        if group[0].get("choose_weights") == "last":
-            methods[method]["choose_weights"] = "last"
+        if group[0].get("choose_weights", "best") != "best":
+            methods[method]["choose_weights"] = group[0]["choose_weights"]
+        if "counts" in group[0]:
+            methods[method]["counts"] = group[0]["counts"]
     return {"task": tasks.pop(), "methods": methods}
 
 
 def _spread(values: list[Any]) -> dict[str, Any]:
-    known = None not in values
+    known = all(value is not None and not math.isnan(value) for value in values)
     return {
         "mean": statistics.fmean(values) if known else None,
         "std": statistics.stdev(values) if known and len(values) > 1 else None,
@@ -68,51 +72,76 @@ class Table(NamedTuple):
     title: str
     header: list[str]
     rows: list[list[str]]
+    """What follows a line break in a cell is an aside, such as an interval."""
+    legend: Mapping[str, str] = {}
+    """What its columns mean."""
+
+
+def number(value: float, name: str = "") -> str:
+    """The one format: a percentage has one decimal, and any other figure three."""
+    return f"{value:z,.{1 if is_percent(name) else 3}f}"
 
 
 def as_table(title: str, rows: Sequence[Mapping[str, Any]]) -> Table:
-    def cell(value: Any) -> str:
+    def cell(value: Any, name: str) -> str:
         if isinstance(value, float):
-            return f"{value:.1f}" if abs(value) >= 10 else f"{value:.3f}"
+            return number(value, "accuracy" if "percent" in title else name)
         if isinstance(value, list):
-            return ", ".join(map(cell, value))
+            return ", ".join(cell(item, name) for item in value)
         return "" if value is None else str(value)
 
-    return Table(title, list(rows[0]), [list(map(cell, row.values())) for row in rows])
+    cells = [[cell(value, name) for name, value in row.items()] for row in rows]
+    return Table(title, list(rows[0]), cells, legend(rows[0]))
 
 
-def figure_text(figure: dict[str, Any] | None) -> str:
+def figure_text(figure: dict[str, Any] | None, name: str = "") -> str:
     if figure is None:
         return ""
     if figure["mean"] is None:
         return "not finite"
-    digits = 2 if abs(figure["mean"]) >= 1 else 4
-    spread = "" if figure["std"] is None else f" ± {figure['std']:.{digits}f}"
-    return f"{figure['mean']:.{digits}f}{spread}"
+    spread = "" if figure["std"] is None else f" ± {number(figure['std'], name)}"
+    return number(figure["mean"], name) + spread
 
 
 def tables(summary: dict[str, Any]) -> list[Table]:
     """For one method, a table of metrics by split; for several, one per metric."""
-    methods = {name: method["metrics"] for name, method in summary["methods"].items()}
-    splits = list(dict.fromkeys(split for metrics in methods.values() for split in metrics))
-    found = {name for metrics in methods.values() for split in metrics.values() for name in split}
+    methods = summary["methods"]
+    scored = [each["metrics"] for each in methods.values()]
+    splits = list(dict.fromkeys(split for metrics in scored for split in metrics))
+    found = {name for metrics in scored for split in metrics.values() for name in split}
     names = sorted(found, key=lambda name: (name == "loss", name))
 
-    def row(label: str, method: str, name: str) -> list[str]:
-        return [label, *(figure_text(methods[method].get(split, {}).get(name)) for split in splits)]
+    def cell(method: dict[str, Any], split: str, name: str) -> str:
+        text = figure_text(method["metrics"].get(split, {}).get(name), name)
+        count = method.get("counts", {}).get(split, {}).get(name)
+        return text if not text or count is None else f"{text}\nn = {count:,}"
 
+    def row(label: str, method: str, name: str) -> list[str]:
+        return [label, *(cell(methods[method], split, name) for split in splits)]
+
+    counts = {k: x for each in methods.values() for k, x in each.get("counts", {}).items()}
+    sizes = [f"{counts[split]['examples']:,}" if split in counts else "" for split in splits]
+    last = [["examples", *sizes]] * bool(counts)
     if len(methods) == 1:
         (method,) = methods
-        return [Table(method, ["metric", *splits], [row(name, method, name) for name in names])]
-    return [Table(n, ["method", *splits], [row(m, m, n) for m in methods]) for n in names]
+        return [Table(method, ["metric", *splits], [*(row(n, method, n) for n in names), *last])]
+    return [Table(n, ["method", *splits], [*(row(m, m, n) for m in methods), *last]) for n in names]
+
+
+_WEIGHTS = {
+    "best": "the weights that did best on val",
+    "last": "the last weights",
+    "worst-group": "the weights whose worst group did best on val",
+}
 
 
 def caption(summary: dict[str, Any]) -> str:
     counts = sorted({len(method["seeds"]) for method in summary["methods"].values()})
-    last = [name for name, method in summary["methods"].items() if "choose_weights" in method]
-    weights = "Weights chosen on val" + (f", but the last for {', '.join(last)}" if last else "")
-    weights = "The last weights" if len(last) == len(summary["methods"]) else weights
+    chosen: dict[str, list[str]] = {}
+    for name, method in summary["methods"].items():
+        chosen.setdefault(_WEIGHTS[method.get("choose_weights", "best")], []).append(name)
+    parts = (way + f" for {', '.join(names)}" * (len(chosen) > 1) for way, names in chosen.items())
+    weights = f"Scored with {'; '.join(parts)}."
     if counts == [1]:
-        return f"One seed, so no spread. {weights}."
-    seeds = " or ".join(map(str, counts))
-    return f"Mean ± standard deviation over {seeds} seeds. {weights}."
+        return f"One seed, so no spread. {weights}"
+    return f"Mean ± standard deviation over {' or '.join(map(str, counts))} seeds. {weights}"

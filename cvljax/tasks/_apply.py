@@ -16,11 +16,19 @@ from cvljax.train._batches import Layout, evaluation_batches
 _MOST_EXPLAINED = 20
 
 
-def apply(fn: Callable[[Any, Any, Any], Any], task: Task, model: Any, split: Split) -> list[Any]:
-    """Each example's row of `fn(task, model, batch)`."""
+def apply(
+    fn: Callable[[Any, Any, Any], Any],
+    task: Task,
+    model: Any,
+    split: Split,
+    size: int | None = None,
+    *,
+    verbose: bool = True,
+) -> list[Any]:
+    """Each example's row of `fn(task, model, batch)`. One `size` compiles once for any split."""
     graph, state = nnx.split(model)
-    size, results = min(task.batch_size // task.accumulate, len(split)), {}
-    with progress_bar("Reading", len(split), show=size < len(split)) as show:
+    size, results = size or min(task.batch_size // task.accumulate, len(split)), {}
+    with progress_bar("Reading", len(split), show=verbose and size < len(split)) as show:
         for batch in evaluation_batches(split, len(split), Layout(size)):
             found = jax.device_get(_run(fn, task, graph, state, batch.examples))
             for row in np.flatnonzero(batch.where):

@@ -74,6 +74,8 @@ def _settings(task: Task) -> dict[str, Any]:
 
 def fixed_settings(task: Task) -> dict[str, Any]:
     free = movable(type(task))
+    if task.choose_weights == "worst-group":
+        free.discard("group_by")
     return {name: value for name, value in _settings(task).items() if name not in free}
 
 
@@ -235,6 +237,7 @@ def open_run(run: RunFolder, task: Task, seed: int, data: Loaded) -> int:
         "steps": task.steps,
         "settings": _settings(original),
         **chosen,
+        "unused": sorted(task.unused_settings(data.path)),
         "data": {
             "path": data.path and os.fspath(data.path),
             "fingerprint": data.fingerprint,

@@ -1,6 +1,7 @@
 """Train one task into one run folder."""
 
 import contextlib
+import dataclasses
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from cvljax.train._batches import Loaded, load
 from cvljax.train._config import check_settings, fixed_settings, keep_older, open_run
 from cvljax.train._loop import Logging, Loop
 from cvljax.train._saving.record import Record
+from cvljax.train._scores import examine, score
 from cvljax.train._steps import Stepper, make_mesh
 from cvljax.train._task import Task
 
@@ -110,10 +112,11 @@ def fit_loaded(
 
 
 def _conclude(record: Record, loop: Loop, stepper: Stepper, data: Loaded, seed: int) -> None:
-    run, task, metrics = record.run, stepper.task, stepper.report(loop.selected, data, seed)
+    run, task, scores = record.run, stepper.task, score(stepper, loop.selected, data, seed)
 
     def write() -> None:
         model = stepper.model(_hosts.own_copy(loop.selected))
+        examined, audit = examine(stepper, model, data, run.path)
         result = {
             "task": task.name,
             "method": task.method,
@@ -121,11 +124,13 @@ def _conclude(record: Record, loop: Loop, stepper: Stepper, data: Loaded, seed: 
             "steps": loop.position.step,
             "selected_step": loop.position.selected_step,
             "choose_weights": task.choose_weights,
-            "metrics": metrics,
-            "tables": dict(task.tables(model, data.splits)),
+            **scores,
+            **examined,
             "warnings": list(task.review(run.rows())),
         }
         run.write_pictures(task.pictures(model, data.splits))
+        if audit is not None:
+            run.write("audit", dataclasses.asdict(audit))
         run.report.unlink(missing_ok=True)
         run.write("result", result)
 

@@ -21,6 +21,7 @@ from cvljax.train._metrics import Means, Totals
 from cvljax.train._profile import tracing
 from cvljax.train._saving.checkpoints import Position
 from cvljax.train._saving.record import Record
+from cvljax.train._scores import WORST_GROUP, worst_group
 from cvljax.train._steps import Stepper, TrainState, Weights
 
 # The devices may run this many steps ahead of the host's checks.
@@ -208,13 +209,19 @@ class Loop:
         metrics = self._stepper.evaluate(self._state.weights, self._data.splits["val"], self._seed)
         if task.select not in metrics:
             raise InputError(f"{task.name} selects on {task.select}, but has {list(metrics)}.")
+        chooser = task.select
+        if task.choose_weights == "worst-group":
+            worst = worst_group(self._stepper, self._state.weights, self._data.splits["val"])
+            if worst is None:
+                raise InputError("val has no groups, so the worst cannot choose the weights.")
+            metrics[chooser := WORST_GROUP] = worst["accuracy"]
         self._log("val", metrics)
         self._status = _describe(metrics, "val")
         for warning in task.review(self._run.rows()) if self._logging.verbose else ():
             if warning not in self._warned:
                 say(f"{self._title}: {warning}")
                 self._warned.add(warning)
-        return metrics[task.select]
+        return metrics[chooser]
 
     def _improves(self, score: float) -> bool:
         if self._task.choose_weights == "last":
@@ -222,7 +229,8 @@ class Loop:
         best = self.position.best_score
         if best is None:
             return not math.isnan(score)
-        return score > best if self._task.maximize else score < best
+        maximize = self._task.maximize or self._task.choose_weights == "worst-group"
+        return score > best if maximize else score < best
 
     def _finish(self) -> None:
         """Log and validate the last step without leaving a trace on a run that goes on."""

@@ -1,6 +1,7 @@
 """Means and deciles over many batches."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax.numpy as jnp
@@ -51,7 +52,7 @@ class Means:
             self.totals[name] = (np.asarray(more, np.float64) + self.totals.get(name, 0)).tolist()
 
     def values(self) -> dict[str, float]:
-        """The loss first. A metric that no example counted towards is left out."""
+        """The loss first. Any other metric that no example counted towards is left out."""
         found = {}
         for name in sorted(self.totals, key=lambda name: (name != "loss", name)):
             totals = self.totals[name]
@@ -60,6 +61,11 @@ class Means:
                 for ending, share in _QUANTILES.items() if below[-1] else ():
                     value = np.searchsorted(below, share * below[-1])
                     found[f"{name.removesuffix(_COUNTS)}_{ending}"] = float(value)
-            elif totals[1]:
-                found[name] = totals[0] / totals[1]
+            elif totals[1] or name == "loss":
+                found[name] = totals[0] / totals[1] if totals[1] else math.nan
         return found
+
+    def counts(self) -> dict[str, int]:
+        """How many examples each mean is over, or how many words for a mean over words."""
+        means = {name: x for name, x in self.totals.items() if not name.endswith(_COUNTS)}
+        return {name: round(totals[1]) for name, totals in means.items()}

@@ -15,7 +15,7 @@ from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from cvljax._core.arrays import is_float
 from cvljax._io.errors import InputError
 from cvljax.train import _hosts
-from cvljax.train._batches import Batch, Layout, Loaded, evaluation_batches
+from cvljax.train._batches import Batch, Layout, evaluation_batches
 from cvljax.train._metrics import Means, Totals, sum_rows
 from cvljax.train._precision import use_bfloat16
 from cvljax.train._task import Output, Split, Step, Task
@@ -232,7 +232,10 @@ class Stepper:
 
     def _score_on_device(self, weights: Weights, key: Array, batch: Batch) -> Any:
         output = self.task.evaluate(*self._held_out(weights, key, batch))
-        return lax.psum(_totals(output, batch.where), _AXIS)
+        totals = _totals(output, batch.where)
+        if isinstance(partly := output.metrics.get("loss"), tuple):
+            totals |= sum_rows({"loss": partly}, batch.where)
+        return lax.psum(totals, _AXIS)
 
     def _assess_on_device(self, weights: Weights, key: Array, batch: Batch) -> Any:
         metrics = self.task.assess(*self._held_out(weights, key, batch))
@@ -240,34 +243,26 @@ class Stepper:
 
     def _average(
         self, score: Callable[..., Totals], weights: Weights, split: Split, count: int, seed: int
-    ) -> dict[str, float]:
+    ) -> Means:
         means, key = Means(), self.key(seed, "evaluation")
         layout = dataclasses.replace(
             self.layout, size=self.layout.size // self.layout.parts, parts=1
         )
         for batch in evaluation_batches(split, count, layout):
             means.add(jax.device_get(score(weights, key, self.place(batch))))
-        return means.values()
+        return means
+
+    def means(self, weights: Weights, split: Split, seed: int, assessed: int = 0) -> Means:
+        """The split's metrics, and the slow ones of its first `assessed` examples.
+
+        An example's noise depends on the seed and its index alone.
+        """
+        means = self._average(self._score, weights, split, len(split), seed)
+        means.totals |= self._average(self._assess, weights, split, assessed, seed).totals
+        return means
 
     def evaluate(self, weights: Weights, split: Split, seed: int) -> dict[str, float]:
-        """The split's metrics. An example's noise depends on the seed and its index alone."""
-        return self._average(self._score, weights, split, len(split), seed)
-
-    def report(self, weights: Weights, data: Loaded, seed: int) -> dict[str, dict[str, float]]:
-        def measure(split: Split) -> dict[str, float]:
-            def here() -> dict[str, float]:
-                found = self.task.measure(self.model(_hosts.own_copy(weights)), split)
-                return {name: float(value) for name, value in found.items()}
-
-            return _hosts.on_first(here) if self.mesh.is_multi_process else here()
-
-        return {
-            name: self.evaluate(weights, split, seed)
-            | self._average(self._assess, weights, split, data.assessed.get(name, 0), seed)
-            | measure(split)
-            for name, split in data.splits.items()
-            if name != "train"
-        }
+        return self.means(weights, split, seed).values()
 
 
 def _totals(output: Output, where: Array) -> Totals:

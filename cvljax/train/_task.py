@@ -9,7 +9,7 @@ import types
 import typing
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Protocol, Self
+from typing import Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 import optax
@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
-from cvljax.report import Section
+from cvljax.report import Audit, Section
 
 PRESETS = ("quick", "cpu", "paper")
 
@@ -82,6 +82,15 @@ Rows = Sequence[Mapping[str, Any]]
 """A table of JSON values, with the same keys in each row."""
 
 
+class Advice(NamedTuple):
+    """Something to try after a run, which the report and the terminal give as a command."""
+
+    reason: str
+    command: str = ""
+    """Such as "predict". "train" repeats the run's own command, into a new folder."""
+    flags: Mapping[str, Any] = {}
+
+
 @dataclasses.dataclass(frozen=True)
 class Step:
     """What a loss may need beside the model and this device's rows of the batch.
@@ -130,7 +139,8 @@ class Output:
         loss: One value per row. The trainer minimises the mean over the global batch.
         metrics: One value per row for each name, or a `Histogram`, or a pair `(values,
             weights)`: booleans to average over some rows only, or lengths to average over words.
-            By convention an accuracy is in percent.
+            By convention an accuracy is in percent. In evaluation, a pair named "loss" is
+            reported in place of `loss`, for rows that have none.
         state: The task's next state, equal on every device; `None` keeps the current one.
     """
 
@@ -166,6 +176,8 @@ class Task(abc.ABC):
     """Whether more of that metric is better."""
     queries: ClassVar[Mapping[str, type]] = {}
     """For "predict" and "explain", if the task has them, a dataclass whose fields are the flags."""
+    audits_itself: ClassVar[bool] = False
+    """Whether every report has the `audit` of val."""
 
     method: str = ""
     """The training method."""
@@ -181,8 +193,9 @@ class Task(abc.ABC):
     """The optimiser's learning rate."""
     eval_every: int = 200
     """Steps between validations."""
-    choose_weights: Literal["best", "last"] = "best"
-    """The weights that are scored and used: those of the best validation, or the last."""
+    choose_weights: Literal["best", "last", "worst-group"] = "best"
+    """The weights that are scored and used: those of the best validation, the last, or those
+    whose worst group of --group-by did best on val."""
 
     def __init_subclass__(cls) -> None:
         if "name" not in vars(cls):
@@ -211,6 +224,8 @@ class Task(abc.ABC):
                 listed = " or ".join(map(str, choices))
                 raise InputError(f"{name} must be {listed}, not {getattr(self, name)!r}.")
         require_positive(self, "steps", "batch_size", "accumulate", "learning_rate", "eval_every")
+        if self.choose_weights == "worst-group" and type(self).score_groups is Task.score_groups:
+            raise InputError(f"{self.name} scores no groups, so it cannot choose by the worst.")
         if self.batch_size % self.accumulate:
             raise InputError(
                 f"accumulate must divide batch_size, {self.batch_size}, but is {self.accumulate}."
@@ -253,6 +268,39 @@ class Task(abc.ABC):
     def measure(self, model: Any, split: Split) -> Mapping[str, float]:
         """Metrics that `jit` cannot give, such as a simulator's. They score the chosen weights."""
         return {}
+
+    def score_groups(self, model: Any, split: Split) -> Rows:
+        """Each group's `column`, `value`, `examples` and `accuracy`. The worst is reported."""
+        return ()
+
+    def audit(
+        self,
+        trained: Trained,
+        splits: Mapping[str, Split],
+        *,
+        names: Sequence[str] = (),
+        budget: int | None = None,
+        seed: int = 0,
+    ) -> Audit | None:
+        """The result of `cvljax audit` on the named splits, or on all that are held out.
+
+        It is `None` if the task has no pair of inputs, or the examples are all alike.
+        """
+        return None
+
+    def advise(self, audit: Audit | None) -> Sequence[Advice]:
+        """What to try after this run."""
+        found = [Advice("To score other labelled data:", "evaluate", {"data": "FOLDER"})]
+        if "predict" in self.queries:
+            found.append(Advice("To see how to use it on new input:", "predict", {"help": True}))
+        return found
+
+    def unused_settings(self, path: Path | None) -> set[str]:
+        """Those that change nothing for this method and data. The report leaves them out."""
+        own = self.method_settings.get(self.method)
+        unused = set() if own is None else set().union(*self.method_settings.values()) - set(own)
+        generating = {f.name for f in dataclasses.fields(self) if f.metadata.get("generates")}
+        return unused if path is None else unused | generating
 
     def pictures(self, model: Any, splits: Mapping[str, Split]) -> Mapping[str, NDArray[np.uint8]]:
         """Grey or RGB images for the report, by title, from the model with the chosen weights."""

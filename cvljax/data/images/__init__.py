@@ -7,13 +7,21 @@ from cvljax.data.images._classed import (
     one_spelling,
     store_pixels,
 )
-from cvljax.data.images._decoding import Pixels, Source, decode, is_image, without_suffix
+from cvljax.data.images._decoding import (
+    Pixels,
+    Source,
+    as_pixels,
+    decode,
+    is_image,
+    open_image,
+    without_suffix,
+)
 from cvljax.data.images._digits import generate_digits
 from cvljax.data.images._grids import Encoder, grid_boxes, read_images, to_patches
 from cvljax.data.images._identity import FileIndex, ImageIndex, Matched, image_key
 from cvljax.data.images._idx import Images
 from cvljax.data.images._prepared import encode_image, image_feature
-from cvljax.data.images._regions import Record, Regions, cached_regions
+from cvljax.data.images._regions import Record, Regions, cached_regions, in_memory
 from cvljax.data.images._sets import CLASSED, CONVERTERS, read_classed, read_grey, read_natural
 
 __all__ = [
@@ -30,6 +38,7 @@ __all__ = [
     "Regions",
     "Source",
     "Stored",
+    "as_pixels",
     "cached_regions",
     "decode",
     "describe_classes",
@@ -38,8 +47,10 @@ __all__ = [
     "grid_boxes",
     "image_feature",
     "image_key",
+    "in_memory",
     "is_image",
     "one_spelling",
+    "open_image",
     "read_classed",
     "read_grey",
     "read_images",

@@ -7,7 +7,7 @@ import hashlib
 import io
 import re
 import warnings
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -146,6 +146,22 @@ def _to_rgb(image: Image.Image) -> Image.Image:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
+
+
+def as_pixels(picture: Image.Image | NDArray[Any]) -> Pixels:
+    """A picture in memory, read as its file would be."""
+    if isinstance(picture, np.ndarray):
+        if (
+            picture.dtype != np.uint8
+            or picture.ndim < 2
+            or picture.shape[2:] not in ((), (3,), (4,))
+        ):
+            raise InputError(
+                "An array of pixels must be uint8 of shape (height, width, 3), not "
+                f"{picture.dtype} of shape {picture.shape}."
+            )
+        picture = Image.fromarray(picture)
+    return Pixels(np.asarray(_to_rgb(picture)))
 
 
 def open_image(source: Source, content: bytes) -> Image.Image:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from cvljax._io.terminal import progress_bar
 from cvljax.data.images._decoding import Source, decode, identity
-from cvljax.data.images._regions import Record, Regions, cached_regions
+from cvljax.data.images._regions import Record, Regions, cached_regions, in_memory
 
 Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
 """From pixels `(batch, size, size, 3)` to a square grid of features `(batch, cells, width)`.
@@ -17,7 +17,7 @@ Encoder = Callable[[NDArray[np.uint8]], NDArray[Any]]
 One cell more than a square has, the last, stands for the whole image.
 """
 
-_BATCH = 16
+_BATCH, _FEW = 16, 64
 
 
 def grid_boxes(cells: int) -> NDArray[np.float32]:
@@ -32,12 +32,17 @@ def read_images(
     size: int,
     encoder_name: str,
     make_encoder: Callable[[], Encoder],
+    keep: bool = True,
 ) -> Regions:
-    """The store of the images' grids. The encoder is made only if the cache lacks them."""
+    """The store of the images' grids. The encoder is made only if the cache lacks them.
+
+    Unless they are to be kept, a few images pass the cache by.
+    """
+    few = not keep and len(images) <= _FEW
 
     def records() -> Iterator[Record]:
-        encode, keys, batch = make_encoder(), list(images), 1 if len(images) == 1 else _BATCH
-        with progress_bar("Encoding images", len(keys)) as show:
+        encode, keys, batch = make_encoder(), list(images), 1 if few or len(images) == 1 else _BATCH
+        with progress_bar("Encoding images", len(keys), show=not few) as show:
             for start in range(0, len(keys), batch):
                 contents = {key: images[key].read() for key in keys[start : start + batch]}
                 pixels = np.stack([decode(images[key], c, size) for key, c in contents.items()])
@@ -48,6 +53,8 @@ def read_images(
                     yield Record(key, grid, grid_boxes(len(grid)), made_from)
                 show(start + len(contents), "")
 
+    if few:
+        return in_memory(records())
     stamps = [f"{key} {file.stamp}" for key, file in images.items()]
     return cached_regions([encoder_name, str(size), *stamps], records)
 

@@ -67,6 +67,13 @@ class Regions:
         return sums / count, np.maximum(squares / count - (sums / count) ** 2, 0)
 
 
+def in_memory(records: Iterable[Record]) -> Regions:
+    """For images that are asked about once. They have no fingerprint."""
+    keys, features, boxes, *_ = zip(*records, strict=True)
+    index, offsets = {key: i for i, key in enumerate(keys)}, np.cumsum([0, *map(len, features)])
+    return Regions(index, offsets, np.concatenate(features), np.concatenate(boxes), "")
+
+
 def cached_regions(stamps: Sequence[str], records: Callable[[], Iterable[Record]]) -> Regions:
     """The store for sources with these stamps. `records` is called only if there is none."""
     return cached("regions", stamps, lambda folder: _write(folder, records()), _open)

@@ -18,7 +18,7 @@ class Corpus:
     splits: Splits
     reading: Reading
     identity: dict[str, str]
-    """The training file's name, and a digest of its examples."""
+    """The training file's name, a digest of its examples, and the record of each."""
     written: dict[str, str]
     """The examples' labels and relations are in lower case. This is how the files spell them."""
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from cvljax.data._files import File
 from cvljax.data._reading import NATURAL, TABLES, Reading, Selection, open_data
+from cvljax.data._seen import Seen
 from cvljax.data._split_names import split_of
 from cvljax.data._table import find_header, lacking, read_rows, renamed
 from cvljax.data._tfds.prepared import open_prepared
@@ -31,8 +32,8 @@ def read_corpus(
 ) -> Corpus:
     """The splits that the data gives.
 
-    Given the `identity` of a run's corpus as `trained_on`, a lone file whose name gives no split
-    is for testing, unless it has the name or the content of the run's own.
+    Given the `identity` of a run's corpus as `trained_on`, a lone training file is for testing,
+    unless it is the run's own.
     """
     with open_data(root, selection) as reading:
         prepared = open_prepared(reading)
@@ -45,11 +46,19 @@ def read_corpus(
         reading.check()
         raise reading.no_training(splits, "sentences")
     names = prepared.sources if prepared else names
-    lines = (f"{example.text}\t{example.label}\n" for example in splits.get("train", ()))
+    lines = [f"{example.text}\t{example.label}\n" for example in splits.get("train", ())]
     digest = hashlib.sha256("".join(lines).encode(errors="replace")).hexdigest()
     identity = {"name": " ".join(sorted(set(names))), "digest": digest}
     is_new = trained_on is not None and identity.items().isdisjoint(trained_on.items())
     named = any(map(split_of, names)) if prepared else reading.named
+    if trained_on is None:
+        identity["examples"] = Seen.of(lines).stored
+    elif "examples" in trained_on:
+        # With that record, the names need not be trusted.
+        seen = Seen(trained_on["examples"])
+        is_new, named = not seen.is_within(lines), False
+        if is_new and (count := seen.among(lines)):
+            reading.notes.append(f"Warning: {count:,} examples are in the run's training file too.")
     if is_new and not named and splits.keys() - {NATURAL} == {"train"}:
         splits = {"test": splits.pop("train"), **splits}
     return Corpus(splits, reading, identity, written)

@@ -59,6 +59,13 @@ def as_set(answer: str) -> str:
     )
 
 
+@functools.lru_cache(maxsize=2**18)
+def loosely(answer: str) -> str:
+    """As `as_set`, for a model that writes freely: "Two." is 2, and "A cup" is "cup"."""
+    bare = re.sub(r"^(?:an?|the) ", "", as_set(answer.strip().rstrip(".!") or answer))
+    return bare if bare == "none" else _DIGITS.get(bare, bare)
+
+
 def accuracy(prediction: str, answers: Sequence[str]) -> float:
     """The credit in [0, 1] for `prediction`.
 

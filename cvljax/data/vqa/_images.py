@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Container, Mapping
 from typing import Any, NamedTuple
 
-from cvljax._io.errors import InputError
+from cvljax._io.errors import InputError, MissingError
 from cvljax.data._files import File
 from cvljax.data._reading import Reading
 from cvljax.data._table import renamed
@@ -93,12 +93,12 @@ def require_images(asked: Mapping[str, str], present: Mapping[str, Any], place: 
     """`asked` has a question for each image's name."""
     missing = [name for name in asked if name not in present]
     if missing and not present and len(asked) > 1:
-        raise InputError(
+        raise MissingError(
             f"{place} has no region features and none of the questions' images, such as "
             f"{missing[0]}. Say where they are with --images, or pass --blind."
         )
     if missing:
-        raise InputError(
+        raise MissingError(
             f"{place} lacks {len(missing):,} of the {len(asked):,} images that have questions. "
             f"The first is {missing[0]}, for {asked[missing[0]]!r}."
         )

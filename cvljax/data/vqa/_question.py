@@ -25,6 +25,11 @@ class Question(NamedTuple):
     more: Mapping[str, str] = {}
     """A table's further columns."""
 
+    @property
+    def cells(self) -> Mapping[str, str]:
+        """All that questions can be grouped by."""
+        return {"question_type": self.question_type, "answer_type": self.answer_type, **self.more}
+
 
 Splits = dict[str, list[Question]]
 
@@ -56,7 +61,7 @@ def answered(
     question_type: str = "",
 ) -> Question:
     """A question with guesses for whatever its file does not give."""
-    consensus = consensus or max(answers, key=answers.count)
+    consensus = consensus or max(answers, key=answers.count, default="")
     kind = answer_type if answer_type in ANSWER_TYPES else guess_answer_type(consensus)
     given = question_type.strip().lower() or guess_question_type(text)
     return Question(text, image, tuple(answers), consensus, kind, sys.intern(given))

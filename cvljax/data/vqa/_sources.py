@@ -2,17 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, NamedTuple
 
 from cvljax._io.errors import InputError
-from cvljax.data._files import only
+from cvljax.data._files import File, only
 from cvljax.data._reading import Reading, Selection, open_data
-from cvljax.data._table import read_rows
+from cvljax.data._table import TableRow, read_records, renamed, to_row
+from cvljax.data._table_splits import find_tables, read_without_labels
 from cvljax.data._tfds.prepared import open_prepared
 from cvljax.data.images import FileIndex, ImageIndex, Regions, Source
 from cvljax.data.vqa._features import find_features
 from cvljax.data.vqa._images import Images, find_images, name_images, with_keys
 from cvljax.data.vqa._prepared import PreparedQuestions
-from cvljax.data.vqa._question import Question, Splits
+from cvljax.data.vqa._question import Question, Splits, answered
 from cvljax.data.vqa._splits import read_files
 from cvljax.data.vqa._table import COLUMNS
 from cvljax.data.vqa._vqa_json import is_vqa_json, read_unanswered
@@ -73,22 +75,43 @@ def look_up_pictures(reading: Reading, names: Sequence[str]) -> dict[str, Source
     return dict(index.match(names).by_name())
 
 
-def read_asked(path: Path, columns: Sequence[str] = ()) -> list[Question]:
+def _unanswered(row: TableRow) -> Question:
+    (text, image), kind = row.fields, row.more.get("question_type", "")
+    return answered(text, image, (), question_type=kind)._replace(more=row.more)
+
+
+def read_unlabelled(reading: Reading) -> tuple[Splits, Found] | None:
+    """As `read_about_images`, if the data is tables of which none has an answer column."""
+    if any(is_vqa_json(file) for file in reading.files if file.name.endswith(".json")):
+        return None
+    if not (tables := read_without_labels(reading, COLUMNS)):
+        return None
+    splits = {name: list(map(_unanswered, rows)) for name, rows in tables.items()}
+    images = find_images(reading.images or reading, features=False)
+    splits, found = name_images(reading, splits, images)
+    return splits, with_keys(images, found)
+
+
+class Asked(NamedTuple):
+    questions: list[Question]
+    records: list[dict[str, Any]] | None
+    """A table's rows as they are written; `None` for VQA's JSON."""
+    file: File
+
+
+def read_asked(path: Path, columns: Sequence[str] = ()) -> Asked:
     """Questions without answers, from VQA's JSON or a table."""
+    wanted = {name: COLUMNS[name] for name in ("question", "image")}
     with open_data(path, Selection(columns=columns)) as reading:
         files = reading.files
         named = [f for f in files if "questions" in f.name and f.name.endswith(".json")]
-        if not named and len(files) != 1:
-            raise InputError(f"{path} has no JSON file with 'questions' in its name.")
-        if is_vqa_json(file := only(named or files, "the questions")):
-            return read_unanswered(file)
-        rows = read_rows(
-            file, {name: COLUMNS[name] for name in ("question", "image")}, reading=reading
-        )
-        asked = [
-            Question(row.fields[0], row.fields[1], (), "", "other", "", None, row.more)
-            for row in rows
-        ]
-    if not asked:
+        tables = files if len(files) == 1 else named or find_tables(reading, wanted)
+        if not tables:
+            raise reading.nothing("a table with question and image, or VQA's JSON of questions")
+        if is_vqa_json(file := only(tables, "the questions")):
+            return Asked(read_unanswered(file), None, file)
+        records, own = list(read_records(file, wanted, reading)), renamed(reading)
+        rows = [to_row(file, place, cells, wanted, own) for place, cells, _ in records]
+    if not rows:
         raise InputError(f"{file} has no questions.")
-    return asked
+    return Asked(list(map(_unanswered, rows)), [each for *_, each in records], file)

@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 from cvljax._io.errors import InputError
 from cvljax._io.terminal import progress_bar
 from cvljax.data._files import File
-from cvljax.data.images import Record, Regions, cached_regions
+from cvljax.data.images import Record, Regions, cached_regions, in_memory
 
 TextEncoder = Callable[[Sequence[str]], Sequence[NDArray[Any]]]
 """From texts to each one's vectors `(tokens, width)`."""
 
-_BATCH = 32
+_BATCH, _SMALL_BATCH, _FEW = 32, 4, 256
 
 
 def _record(text: str, vectors: NDArray[Any], identity: bytes) -> Record:
@@ -32,14 +32,18 @@ def _distinct(texts: Iterable[str]) -> tuple[list[str], str]:
 
 
 def encode_texts(
-    texts: Iterable[str], encoder_name: str, make_encoder: Callable[[], TextEncoder]
+    texts: Iterable[str],
+    encoder_name: str,
+    make_encoder: Callable[[], TextEncoder],
+    keep: bool = True,
 ) -> Regions:
-    """The store of the texts' vectors. The encoder is made only if the cache lacks them."""
+    """The store of the texts' vectors, as `read_images` gives that of images."""
     ordered, stamp = _distinct(texts)
+    few = not keep and len(ordered) <= _FEW
 
     def records() -> Iterator[Record]:
-        encode, size = make_encoder(), min(_BATCH, len(ordered))
-        with progress_bar("Encoding questions", len(ordered)) as show:
+        encode, size = make_encoder(), _SMALL_BATCH if few else min(_BATCH, len(ordered))
+        with progress_bar("Encoding questions", len(ordered), show=not few) as show:
             for start in range(0, len(ordered), size):
                 batch = ordered[start : start + size]
                 # A full batch every time, so that the encoder compiles once for each length.
@@ -48,6 +52,8 @@ def encode_texts(
                     yield _record(text, vectors, encoder_name.encode())
                 show(start + len(batch), "")
 
+    if few:
+        return in_memory(records())
     return cached_regions(["questions", encoder_name, stamp], records)
 
 

@@ -108,11 +108,11 @@ class EQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     """In evaluation, how many steps before an episode's end the agent starts."""
     view_size: int = 32
     """The side that views are scaled to; a multiple of 16."""
-    houses: int = 640
+    houses: int = dataclasses.field(default=640, metadata={"generates": True})
     """How many training houses to generate when there is no data folder."""
-    val_houses: int = 16
+    val_houses: int = dataclasses.field(default=16, metadata={"generates": True})
     """How many to generate for val."""
-    test_houses: int = 57
+    test_houses: int = dataclasses.field(default=57, metadata={"generates": True})
     """How many to generate for test."""
     held_out: float = 0.1
     """The share of the training houses for a val or test split that the files lack."""

@@ -77,7 +77,7 @@ class BitVectorVAE(EstimatorSettings):
     """How many of the first test images give bits_per_dim; None for all that are evaluated."""
     samples: int = 1024
     """Importance samples for each of those."""
-    examples: int = 12_000
+    examples: int = dataclasses.field(default=12_000, metadata={"generates": True})
     """How many digits to generate when there is no data folder."""
 
     def __post_init__(self) -> None:

@@ -87,7 +87,7 @@ class SemisupVAE(EstimatorSettings):
     """k-sparsemax: the most digits that are summed."""
     temperature_decay: float = 1e-4
     """gumbel and st-gumbel: the temperature is max(0.5, exp(-this * step))."""
-    examples: int = 12_000
+    examples: int = dataclasses.field(default=12_000, metadata={"generates": True})
     """How many digits to generate when there is no data folder."""
 
     def __post_init__(self) -> None:

@@ -107,7 +107,7 @@ class SignalGame(EstimatorSettings, TableSettings, NaturalSettings):
     """A local model.safetensors for the ResNet-18, in place of the download."""
     image_size: int = 96
     """The side that plain images are scaled to for the ResNet-18. On a CPU, less is no faster."""
-    examples: int = 6000
+    examples: int = dataclasses.field(default=6000, metadata={"generates": True})
     """How many images' features to generate when there is no data folder."""
 
     def __post_init__(self) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import re
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -21,7 +21,7 @@ from cvljax.data.text import (
 )
 from cvljax.tasks._apply import apply
 from cvljax.tasks._data_settings import GroupSettings
-from cvljax.tasks._groups import Cells, accuracy_tables, require_groups
+from cvljax.tasks._groups import require_groups, score_groups
 from cvljax.tasks.text._text import Info, TextSettings
 from cvljax.train import Data, Trained
 from cvljax.train._task import Rows
@@ -40,7 +40,7 @@ _HELD_OUT_BUCKETS = 2
 
 @dataclasses.dataclass(frozen=True)
 class Texts(Padded):
-    cells: Sequence[Cells] = ()
+    examples: Sequence[Example] = ()
 
 
 def encode(
@@ -61,7 +61,7 @@ def encode(
     widths = choose_widths(longest, _HELD_OUT_BUCKETS) if widths is None else widths
     by_word = {name: np.array(column, np.int32) for name, column in by_word.items()}
     buckets = widths[np.searchsorted(widths, longest)]
-    return Texts(lengths, by_word, by_example, buckets, [example.more for example in examples])
+    return Texts(lengths, by_word, by_example, buckets, examples)
 
 
 def to_data(
@@ -87,9 +87,11 @@ def _accuracy(task: Any, model: Any, batch: Any) -> Any:
     return task.evaluate(model, batch, None).metrics["accuracy"]
 
 
-def group_tables(task: GroupSettings, model: Any, splits: Mapping[str, Any]) -> dict[str, Rows]:
-    single = {name: split for name, split in splits.items() if isinstance(split, Texts)}
-    return accuracy_tables(task, _accuracy, model, single, lambda split: split.cells)
+def group_scores(task: GroupSettings, model: Any, split: Any) -> Rows:
+    if not isinstance(split, Texts):
+        return ()
+    cells = [example.more for example in split.examples]
+    return score_groups(task, _accuracy, model, split, cells, task.group_by)
 
 
 def apply_to(

@@ -18,6 +18,7 @@ from cvljax.data.text import Example, count_words
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest, require_few, warn_of_unknown_words
 from cvljax.tasks._data_settings import GroupSettings, TableSettings
+from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._interventions import (
     ERM,
     MIXING,
@@ -32,7 +33,7 @@ from cvljax.tasks._interventions import (
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text import _sentiment_explain
-from cvljax.tasks.text._arrays import apply_to, encode, group_tables, sentiment_columns
+from cvljax.tasks.text._arrays import apply_to, encode, group_scores, sentiment_columns
 from cvljax.tasks.text._classifier import TextClassifier
 from cvljax.tasks.text._data import LONGEST_TEXT, load_sentiment
 from cvljax.tasks.text._input import Sentences
@@ -189,7 +190,10 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
         return Output(-found.log_prob.reshape(-1, 2).mean(1), metrics)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        return group_tables(self, model, splits)
+        return accuracy_tables(self, model, splits)
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        return group_scores(self, model, split)
 
     def predict(self, trained: Trained, query: Sentences) -> Rows:
         return _label(self, trained, query.examples(self))

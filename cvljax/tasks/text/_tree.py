@@ -218,6 +218,10 @@ def _ask(
         raise InputError(f"temperature must be positive, not {query.temperature}.")
     trained.model.encoder.temperature[...] = jnp.float32(query.temperature)
     warn_of_unknown_words(count_words(examples), trained.info)
+    return ask(task, reader, trained, examples)
+
+
+def ask(task: TreeSettings, reader: Reader, trained: Trained, examples: list[Example]) -> list[Any]:
     found = apply_to(task, _responder(reader), trained, examples, label_columns)
     return [
         (reader.row(trained.info, example, answer), trees)

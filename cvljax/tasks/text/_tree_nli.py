@@ -1,7 +1,7 @@
 """Natural language inference, summed over pairs of latent trees."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,15 +13,18 @@ from jax import Array
 
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
+from cvljax.audit._cases import Cases, choose_splits, columns_of
+from cvljax.audit._conduct import conduct
 from cvljax.data.text import TOKENIZERS, Example, read_pairs, tokenize
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
-from cvljax.report import Section
+from cvljax.report import Audit, Section
 from cvljax.tasks._apply import likeliest
 from cvljax.tasks._data_settings import GroupSettings, selection
+from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
-from cvljax.tasks.text._arrays import group_tables
+from cvljax.tasks.text._arrays import group_scores
 from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
     METHODS,
@@ -32,6 +35,7 @@ from cvljax.tasks.text._tree import (
     Reader,
     TreeOptions,
     TreeSettings,
+    ask,
     check_tree,
     classify,
     explain,
@@ -165,7 +169,40 @@ class TreeNLI(TreeSettings, GroupSettings):
         return tree_output(self, READER, model, batch, None)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        return group_tables(self, model, splits)
+        return accuracy_tables(self, model, splits)
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        return group_scores(self, model, split)
+
+    def audit(
+        self,
+        trained: Trained,
+        splits: Mapping[str, Any],
+        *,
+        names: Sequence[str] = (),
+        budget: int | None = None,
+        seed: int = 0,
+    ) -> Audit:
+        chosen = choose_splits(splits, names)
+        pairs = [pair for name in chosen for pair in splits[name].examples]
+        texts = {side: [x.sentences[i].written for x in pairs] for i, side in enumerate(_SIDES)}
+        sentences = {each.written: each for pair in pairs for each in pair.sentences}
+
+        def label(inputs: dict[str, Any]) -> list[str]:
+            asked = [
+                Example((sentences[a], sentences[b])) for a, b in zip(*inputs.values(), strict=True)
+            ]
+            return [row["label"] for row, _ in ask(self, READER, trained, asked)]
+
+        cases = Cases(
+            texts,
+            [[pair.label] for pair in pairs],
+            columns_of([pair.more for pair in pairs], self.group_by),
+            lambda side, rows: [texts[side][row] for row in rows],
+        )
+        # One call, since each would compile for its own lengths.
+        limits: Any = {"batch": 9 * len(pairs), "budget": budget, "seed": seed}
+        return conduct(self.method, label, cases, splits=chosen, **limits)
 
     def predict(self, trained: Trained, query: Query) -> Rows:
         return predict(self, READER, trained, query)

@@ -17,9 +17,10 @@ from cvljax.nn import TreeEncoding
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest
 from cvljax.tasks._data_settings import GroupSettings
+from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
-from cvljax.tasks.text._arrays import group_tables
+from cvljax.tasks.text._arrays import group_scores
 from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
     METHODS,
@@ -113,7 +114,10 @@ class TreeSentiment(TreeSettings, GroupSettings):
         return tree_output(self, READER, model, batch, None)
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        return group_tables(self, model, splits)
+        return accuracy_tables(self, model, splits)
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        return group_scores(self, model, split)
 
     def predict(self, trained: Trained, query: Query) -> Rows:
         return predict(self, READER, trained, query)

@@ -1,19 +1,26 @@
-"""The shortcut audit of a vqa run."""
+"""The shortcut audit of a vqa run, and what to do about it."""
 
 import functools
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import numpy as np
 from flax import nnx
 
 from cvljax import counterfactual as cf
-from cvljax.counterfactual._audit import FEWEST
-from cvljax.tasks.vqa._data import Examples, with_vectors
-from cvljax.tasks.vqa._model import Model
+from cvljax.audit._cases import Cases, Shown, choose_splits, question_groups
+from cvljax.audit._conduct import conduct, more_data
+from cvljax.report import Audit
+from cvljax.tasks.vqa._data import SHUFFLED, Examples, reads_images, with_vectors
+from cvljax.tasks.vqa._images import stored_pictures
+from cvljax.train import Trained
+from cvljax.train._task import Advice
 
-TITLE = "Shortcut audit: how often a validation answer survives a replacement, in percent"
-_MOST = 2000
+if TYPE_CHECKING:
+    from cvljax.tasks.vqa._task import VQA
+
+_STRONGER = 0.75
 
 
 @functools.partial(jax.jit, static_argnums=0)
@@ -22,35 +29,77 @@ def _answer(graph: Any, weights: Any, batch: Any) -> Any:
     return model(model.encode(batch)).logits.argmax(-1)
 
 
-def audit_rows(model: Model, examples: Examples, batch: int) -> list[dict[str, Any]]:
-    """One row per type of question, from at most `_MOST` questions, evenly spaced."""
-    rows = np.arange(0, len(examples), -(-len(examples) // _MOST))
-    if len(rows) < 2:
-        return []
+def audit(
+    task: "VQA",
+    trained: Trained,
+    splits: Mapping[str, Examples],
+    names: Sequence[str],
+    **limits: Any,
+) -> Audit | None:
+    chosen = choose_splits({name: x for name, x in splits.items() if name != SHUFFLED}, names)
+    parts = [splits[name] for name in chosen]
+    questions = [question for part in parts for question in part.questions]
     # By name, since a model without images stores one blank for them all.
-    names = [examples.questions[row].image for row in rows]
-    _, first, images = np.unique(names, return_index=True, return_inverse=True)
-    stored = examples.images[rows[first]]
-    # Splitting once saves walking the model at each of some hundred calls.
-    graph, weights = nnx.split(model)
-    findings = cf.audit(
-        lambda x: _answer(
-            graph,
-            weights,
-            with_vectors(x["question"], examples.texts) | examples.look_up(stored[x["image"]]),
-        ),
-        {"image": images, "question": examples.columns["tokens"][rows]},
-        [examples.questions[row].question_type for row in rows],
-        key=jax.random.key(0),
-        batch=batch,
+    keys, first, images = np.unique(
+        [question.image for question in questions], return_index=True, return_inverse=True
     )
-    table: dict[Any, dict[str, Any]] = {}
-    for found in findings:
-        empty = {"new image": None, "new question": None, "shortcut": "too few"}
-        known = {"type": found.type, "questions": found.examples, "by chance": 100 * found.chance}
-        row = table.setdefault(found.type, {**known, **empty})
-        row[f"new {found.replaced}"] = 100 * found.survival
-        # An image offers few answers, so even a sound model often keeps one for a new question.
-        if found.replaced == "image" and found.examples >= FEWEST:
-            row["shortcut"] = "yes" if found.flagged else "no"
-    return list(table.values())
+    tokens = np.concatenate([part.columns["tokens"] for part in parts])
+    if len(keys) == 1 and (tokens == tokens[0]).all():
+        return None
+    stored = np.concatenate([part.images for part in parts])[first]
+    # Splitting once saves walking the model at each of some hundred calls.
+    (graph, weights), answers = nnx.split(trained.model), np.array(trained.info["answers"], object)
+
+    def predict(inputs: dict[str, Any]) -> Any:
+        words = with_vectors(inputs["question"], parts[0].texts)
+        batch = words | parts[0].look_up(stored[inputs["image"]])
+        return answers[np.asarray(_answer(graph, weights, batch))]
+
+    def show(name: str, rows: Sequence[int]) -> list[Shown]:
+        if name == "question":
+            return [questions[row].text for row in rows]
+        own = [questions[row].image for row in rows]
+        pictures = stored_pictures(task, trained, own, keys.tolist())
+        return [pictures.get(key, key) for key in own]
+
+    cases = Cases(
+        {"question": tokens, "image": images},
+        [question.answers for question in questions],
+        question_groups(questions, task.group_by),
+        show,
+        questions=questions,
+        training=splits["train"].questions if "train" in splits and "train" not in chosen else (),
+        strict=True,
+        labels=[question.consensus for question in questions],
+    )
+    size = task.batch_size // task.accumulate
+    return conduct(task.method, predict, cases, batch=size, splits=chosen, **limits)
+
+
+def _remedy(task: "VQA") -> Advice:
+    if not reads_images(task):
+        return Advice("This model sees no image, so all that it has is the shortcut.")
+    if task.method != "rival":
+        reason = (
+            "To train against the shortcut, use the method rival. It is worth it if the usual "
+            "answers may be less usual in use, and otherwise costs a point or two."
+        )
+        return Advice(reason, "train", {"method": "rival", "choose_weights": "last"})
+    if (cf.Rival.strength if task.strength is None else task.strength) < _STRONGER:
+        reason = "To work harder against it, at more cost on the usual answers, raise the strength."
+        return Advice(reason, "train", {"strength": _STRONGER})
+    return Advice("Training against it was not enough. Add examples that have the rare answers.")
+
+
+def advise(task: "VQA", audit: Audit | None) -> list[Advice]:
+    found = []
+    if audit is not None and audit.verdict == "shortcut":
+        found.append(_remedy(task))
+    elif audit is not None and list(audit.splits) == ["val"]:
+        if any(group["verdict"] == "too little data" for group in audit.groups):
+            reason = "To judge more groups, audit all the held-out data, test included."
+            found.append(Advice(reason, "audit"))
+    elif audit is not None:
+        found += [Advice(reason) for reason, _ in more_data(audit)]
+    reason = "To answer new questions, put them in a table with the columns question and image."
+    return [*found, Advice(reason, "predict", {"questions": "new.csv", "out": "predictions.csv"})]

@@ -11,21 +11,22 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data import open_data, vqa
+from cvljax.data import GENERATED, Reading, open_data, vqa
 from cvljax.data.images import Regions, read_images, to_patches
 from cvljax.data.text import TOKENIZERS, read_vectors, vocabulary_notes
 from cvljax.data.vqa import Question, Splits
 from cvljax.nn._layers import PatchEncoder
 from cvljax.tasks._data_settings import selection
-from cvljax.tasks._groups import Cells, require_groups
+from cvljax.tasks._groups import require_groups
 from cvljax.tasks._resnet import resnet_encoder, resnet_name
+from cvljax.tasks.vqa import _unseen
 from cvljax.tasks.vqa._encoders import LEARNED, image_regions, question_features
 from cvljax.train import Data
 
 if TYPE_CHECKING:
     from cvljax.tasks.vqa._task import VQA
 
-CELL = 32
+CELL, SHUFFLED = 32, "test_shuffled"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,10 +83,10 @@ def to_tokens(task: "VQA", texts: Regions, asked: list[str]) -> tuple[NDArray[np
 
 
 def read_texts(
-    task: "VQA", asked: list[str], info: dict[str, Any] | None
+    task: "VQA", asked: list[str], info: dict[str, Any] | None, keep: bool = True
 ) -> tuple[Regions | None, str]:
     """The questions' given vectors, if the task has any, and what they were made by."""
-    texts, source = question_features(task, asked)
+    texts, source = question_features(task, asked, keep)
     source += "" if texts is None else f" vectors of width {texts.width}"
     if info is not None and (before := info.get("word_source", LEARNED)) != source:
         raise InputError(f"The run reads its questions as {before}, but these are {source}.")
@@ -98,7 +99,7 @@ def reads_images(task: "VQA") -> bool:
 
 def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     splits, regions, source, notes = read(task, path, info)
-    require_groups(task, map(_cells, vqa.pooled(splits)))
+    require_groups(task, (question.cells for question in vqa.pooled(splits)))
     initial, tokenizer = {}, TOKENIZERS[task.tokenizer]
     images = {
         name: np.array([regions.index[q.image] for q in questions], np.int64)
@@ -108,6 +109,8 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     texts, word_source = read_texts(task, list(itertools.chain(*asked.values())), info)
     if info is None:
         info = _describe(task, splits["train"], regions, images["train"], source)
+        if path is not None:
+            info["trained_on"] = _unseen.remember(splits["train"])
         if texts is not None:
             mean, scale = _moments(texts, [texts.index[text] for text in asked["train"]])
             given = {"word_source": word_source, "word_mean": mean, "word_scale": scale}
@@ -148,17 +151,8 @@ def load(task: "VQA", path: Path | None, info: dict[str, Any] | None) -> Data:
     if path is not None and "test" in examples:
         # What this costs in accuracy is what the model gains from the images.
         shuffled = np.random.default_rng(0).permutation(images["test"])
-        examples["test_shuffled"] = dataclasses.replace(examples["test"], images=shuffled)
+        examples[SHUFFLED] = dataclasses.replace(examples["test"], images=shuffled)
     return Data(examples, info, digest.hexdigest(), notes, initial=initial)
-
-
-def _cells(question: Question) -> Cells:
-    own = {"question_type": question.question_type, "answer_type": question.answer_type}
-    return {**own, **question.more}
-
-
-def cells_of(split: Examples) -> list[Cells]:
-    return list(map(_cells, split.questions))
 
 
 def _answers_note(examples: dict[str, Examples], answers: list[str]) -> str:
@@ -192,19 +186,19 @@ def standardisation(mean: NDArray[Any], variance: NDArray[Any]) -> tuple[list[fl
     return mean.tolist(), np.sqrt(variance + (0.01 * variance.mean() or 1)).tolist()
 
 
-def to_regions(task: "VQA", found: vqa.Found) -> tuple[Regions, str]:
+def to_regions(task: "VQA", found: vqa.Found, keep: bool = True) -> tuple[Regions, str]:
     """With what they were made by."""
     if isinstance(found, Regions):
         return found, "bottom-up"
     if task.image_model is not None:
-        return image_regions(task, found)
+        return image_regions(task, found, keep)
     if task.encoder == "scratch":
         patches = functools.partial(to_patches, patch=PatchEncoder.PATCH)
         size = task.image_size // CELL * PatchEncoder.PATCH
-        return read_images(found, size, "patches", lambda: patches), "scratch"
+        return read_images(found, size, "patches", lambda: patches, keep), "scratch"
     otherwise = "pass --encoder scratch to train a small image encoder instead"
     resnet = functools.partial(resnet_encoder, task.weights, otherwise)
-    return read_images(found, task.image_size, resnet_name(task.weights), resnet), "resnet18"
+    return read_images(found, task.image_size, resnet_name(task.weights), resnet, keep), "resnet18"
 
 
 def wants_features(info: dict[str, Any] | None) -> bool:
@@ -236,15 +230,42 @@ def read(
             found: vqa.Found = one_blank_region(given)
         else:
             given, found = vqa.read_about_images(reading, features=wants_features(info))
-        splits = vqa.complete_questions(
-            reading, given, share=task.held_out, regroup=task.regroup, for_training=info is None
-        )
+        if info is None or _is_own(task, given, found, info):
+            splits = _completed(task, reading, given, info is None)
+        else:
+            splits = _unseen.all_held_out(reading, given)
         if task.fraction < 1 and "train" in splits:
             reading.notes.append(f"--fraction keeps {task.fraction:.1%} of the training images.")
         splits = _fraction(splits, task.fraction)
         notes = reading.finish({name: len(each) for name, each in splits.items()}, "questions")
+        notes += [] if info is None else _unseen.overlap_notes(splits, info)
         regions, source = to_regions(task, found)
     return splits, regions, "blank" if blind else source, notes
+
+
+def _completed(task: "VQA", reading: Reading, given: Splits, for_training: bool) -> Splits:
+    return vqa.complete_questions(
+        reading, given, share=task.held_out, regroup=task.regroup, for_training=for_training
+    )
+
+
+def _is_own(task: "VQA", given: Splits, found: vqa.Found, info: dict[str, Any]) -> bool:
+    """Whether it is the data that the run was trained on, which is then split as it was."""
+    if "trained_on" in info:
+        return _unseen.holds_training(given, info)
+    # A run without that record is known by what it took from its training split.
+    regions = to_regions(task, found)[0]
+    try:
+        train = _fraction(_completed(task, Reading(GENERATED), given, True), task.fraction)["train"]
+        again = _describe(
+            task, train, regions, np.array([regions.index[q.image] for q in train]), ""
+        )
+    except InputError:
+        return False
+    if (again["answers"], len(again["mean"])) != (info["answers"], len(info["mean"])):
+        return False
+    close = np.abs(np.subtract(again["mean"], info["mean"])) < 0.01 * np.array(info["scale"])
+    return bool(close.all()) and ("word_source" in info or again["words"] == info["words"])
 
 
 def _fraction(splits: Splits, share: float) -> Splits:

@@ -1,5 +1,6 @@
 """The frozen layers of Transformers, whose features of the images and questions are cached."""
 
+import functools
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
@@ -13,11 +14,12 @@ from jax import Array
 from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
-from cvljax.data import File, vqa
+from cvljax.data import vqa
 from cvljax.data.images import Encoder, Regions, Source, read_images
 from cvljax.nn import TextTransformer, VisionTransformer
 from cvljax.nn._pretrained import text, vision
 from cvljax.nn._pretrained.files import locate
+from cvljax.tasks._resnet import known_digest
 from cvljax.train._task import require_positive, require_range
 
 if TYPE_CHECKING:
@@ -33,7 +35,7 @@ def _find(name: str, copy: Path | None, files: Sequence[str], flag: str) -> tupl
         folder = locate(Path(copy), files, None) if copy else locate(model, files, revision or None)
     except InputError as error:
         raise InputError(f"{error}\nGive the folder of {model} with {flag}.") from None
-    digests = " ".join(File(folder / file).digest() for file in files)
+    digests = " ".join(known_digest(folder / file) for file in files)
     return folder, hashlib.sha256(digests.encode()).hexdigest()[:16]
 
 
@@ -78,18 +80,20 @@ def as_regions(tokens: Array, pooled: Array, cells: int) -> Array:
     return jnp.concatenate([grid.reshape(len(grid), cells**2, -1), pooled[:, None]], axis=1)
 
 
-def _image_encoder(folder: Path, task: "VQA") -> Encoder:
-    model, size, cells = VisionTransformer.pretrained(folder), task.image_size, task.grid
+# The latest of each kind is kept, so that a second `predict` neither loads nor compiles it.
+@functools.lru_cache(maxsize=1)
+def _image_encoder(folder: Path, digest: str, size: int, cells: int, tuned: int) -> Encoder:
+    model = VisionTransformer.pretrained(folder)
     if size < cells * model.patch_size:
         raise InputError(
             f"--image-size {size} has fewer than --grid {cells} patches of {model.patch_size} "
             "pixels to a side."
         )
-    depth = frozen_depth(model, task.tune_image_layers)
+    depth = frozen_depth(model, tuned)
 
     @nnx.jit
     def run(model: VisionTransformer, pixels: Any) -> Array:
-        if not task.tune_image_layers:
+        if not tuned:
             return as_regions(*model(pixels), cells)
         # In the store, what stands for the whole image comes last.
         return jnp.roll(model._states(pixels, depth), -(model.head is None), axis=1)
@@ -97,15 +101,18 @@ def _image_encoder(folder: Path, task: "VQA") -> Encoder:
     return lambda pixels: np.asarray(run(model, pixels))
 
 
-def image_regions(task: "VQA", images: Mapping[str, Source]) -> tuple[Regions, str]:
+def image_regions(task: "VQA", images: Mapping[str, Source], keep: bool) -> tuple[Regions, str]:
     """Each image's regions, or what its tuned layers read. With what they were made by."""
     folder, digest = image_folder(task)
     source = _source(digest, task.tune_image_layers)
     name = f"{source} on a grid of {task.grid}"
-    return read_images(images, task.image_size, name, lambda: _image_encoder(folder, task)), source
+    shape = task.image_size, task.grid, task.tune_image_layers
+    encoder = functools.partial(_image_encoder, folder, digest, *shape)
+    return read_images(images, task.image_size, name, encoder, keep), source
 
 
-def _text_encoder(folder: Path, tuned: int) -> vqa.TextEncoder:
+@functools.lru_cache(maxsize=1)
+def _text_encoder(folder: Path, digest: str, tuned: int) -> vqa.TextEncoder:
     model = TextTransformer.pretrained(folder)
     depth = frozen_depth(model, tuned)
 
@@ -123,7 +130,7 @@ def _text_encoder(folder: Path, tuned: int) -> vqa.TextEncoder:
     return encode
 
 
-def question_features(task: "VQA", texts: Sequence[str]) -> tuple[Regions | None, str]:
+def question_features(task: "VQA", texts: Sequence[str], keep: bool) -> tuple[Regions | None, str]:
     """The texts' vectors and what they were made by, unless the model learns its own words."""
     if task.question_features is not None:
         return vqa.read_text_features(Path(task.question_features), texts), "your own"
@@ -131,7 +138,9 @@ def question_features(task: "VQA", texts: Sequence[str]) -> tuple[Regions | None
         return None, LEARNED
     (folder, digest), tuned = text_folder(task), task.tune_text_layers
     source = _source(digest, tuned)
-    return vqa.encode_texts(texts, source, lambda: _text_encoder(folder, tuned)), source
+    return vqa.encode_texts(
+        texts, source, lambda: _text_encoder(folder, digest, tuned), keep
+    ), source
 
 
 def check_encoders(task: "VQA") -> None:

@@ -93,7 +93,9 @@ def evaluate(task: "VQA", model: Model, batch: Any) -> Output:
         f"accuracy_{name.replace('/', '_')}": (100 * credit, batch["answer_type"] == index)
         for index, name in enumerate(ANSWER_TYPES)
     }
-    return Output(loss, {"accuracy": 100 * credit, **by_type, **_costs(task, seen)})
+    # A question whose answer the model cannot give has no loss, which must not count as zero.
+    known = loss, jnp.any(batch["scores"] > 0, -1)
+    return Output(loss, {"loss": known, "accuracy": 100 * credit, **by_type, **_costs(task, seen)})
 
 
 def accuracy(task: "VQA", model: Model, batch: Any) -> Any:
@@ -101,13 +103,12 @@ def accuracy(task: "VQA", model: Model, batch: Any) -> Any:
 
 
 def _weighted_metrics(task: "VQA", model: Model, batch: Any) -> dict[str, tuple[Array, Array]]:
-    output = evaluate(task, model, batch)
-    metrics: Any = {**output.metrics, "loss": output.loss}.items()
+    metrics: Any = evaluate(task, model, batch).metrics.items()
     return {n: x if isinstance(x, tuple) else (x, jnp.ones(len(x))) for n, x in metrics}
 
 
 def measure(task: "VQA", model: Model, split: Any) -> dict[str, float]:
     """The means of `evaluate`, for a model that is not the one that the trainer holds."""
-    rows = apply(_weighted_metrics, task, model, split)
+    rows = apply(_weighted_metrics, task, model, split, verbose=False)
     columns = {name: np.array([row[name] for row in rows], np.float64).T for name in rows[0]}
     return {name: float(np.average(x, weights=w)) for name, (x, w) in columns.items() if w.any()}

@@ -1,6 +1,8 @@
 """Answers from a stored vqa run."""
 
 import dataclasses
+import os
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,27 +10,17 @@ import jax
 import numpy as np
 from flax import nnx
 from numpy.typing import NDArray
+from PIL import Image
 
 from cvljax._io.errors import InputError
 from cvljax._io.terminal import say
-from cvljax.data import File, open_data, vqa
-from cvljax.data.images import ImageIndex, Regions, grid_boxes, without_suffix
+from cvljax.data import plain_name, vqa
+from cvljax.data.images import Regions, grid_boxes
 from cvljax.data.text import TOKENIZERS
 from cvljax.data.vqa import Question
 from cvljax.tasks._apply import apply
-from cvljax.tasks.vqa._data import (
-    Examples,
-    one_blank_region,
-    read,
-    read_texts,
-    reads_images,
-    require_same_regions,
-    to_regions,
-    to_tokens,
-    wants_features,
-    with_vectors,
-)
-from cvljax.tasks.vqa._encoders import TRANSFORMER
+from cvljax.tasks.vqa import _images
+from cvljax.tasks.vqa._data import Examples, read_texts, reads_images, to_tokens
 from cvljax.tasks.vqa._model import Answered, Model
 from cvljax.train import Trained
 from cvljax.train._task import Rows
@@ -36,7 +28,14 @@ from cvljax.train._task import Rows
 if TYPE_CHECKING:
     from cvljax.tasks.vqa._task import VQA
 
-_SHOWN = 5
+_SHOWN, _BATCH = 5, 16
+
+
+def _is_many(value: Any) -> bool:
+    """Whether it is a list or the like, and not one text, path or picture."""
+    if isinstance(value, np.ndarray) and value.dtype == np.uint8:
+        return value.ndim == 4
+    return hasattr(value, "__len__") and not isinstance(value, str | Image.Image)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,37 +69,107 @@ class OneQuestion:
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Query(OneQuestion):
     questions: Path | None = None
-    """Or a table of questions and images; or VQA's JSON, which gives the submission format."""
+    """Or a table with the columns question and image; or VQA's JSON, for the submission format."""
+    columns: tuple[str, ...] = ()
+    """The table's columns that have no usual name, as ROLE=COLUMN; by default as in training."""
     subtract_prior: float = 0.0
     """How much of the question's prior to take out, such as 0.5. It needs the run's data."""
+
+    def __post_init__(self) -> None:
+        # In Python, lists go by either name.
+        for plural, single in (("questions", "question"), ("images", "image")):
+            if _is_many(value := getattr(self, plural)) and getattr(self, single) is None:
+                object.__setattr__(self, single, value)
+                object.__setattr__(self, plural, None)
 
 
 def predict(task: "VQA", trained: Trained, query: Query) -> Rows:
     task = query.moved(task)
-    if query.questions is None:
-        return likeliest(trained, answer(trained.model, prepare(task, trained, query)[0]))
-    if query.question is not None or query.image is not None:
-        raise InputError("Give either --questions, or --question with --image.")
-    asked = vqa.read_asked(Path(query.questions), task.columns)
-    questions, regions = _stored(task, trained, asked)
+    if query.questions is not None:
+        if query.question is not None or query.image is not None:
+            raise InputError("Give either --questions, or --question with --image.")
+        return _for_file(task, trained, query, Path(query.questions).expanduser())
+    if _is_many(query.question) or _is_many(query.image):
+        return _for_lists(task, trained, query.question, query.image)
+    return likeliest(trained, answer(trained.model, prepare(task, trained, query)[0]))
+
+
+def _for_lists(task: "VQA", trained: Trained, question: Any, image: Any) -> Rows:
+    size = len(question if _is_many(question) else image)
+    texts, items = (list(x) if _is_many(x) else [x] * size for x in (question, image))
+    if len(texts) != len(items):
+        raise InputError(f"There are {len(texts):,} questions, but {len(items):,} images.")
+    for place, text in enumerate(texts):
+        if not isinstance(text, str) or not text.strip():
+            raise InputError(f"Question {place} must be text, not {text!r}.")
+    if not texts:
+        return []
+    found = _best_answers(task, trained, *_images.given(task, trained, texts, items))
+    names = (os.fspath(x) if isinstance(x, str | os.PathLike) else None for x in items)
+    return [
+        {"question": text, "image": name, "answer": best, "probability": chance}
+        for text, name, (best, chance) in zip(texts, names, found, strict=True)
+    ]
+
+
+def _for_file(task: "VQA", trained: Trained, query: Query, path: Path) -> Rows:
+    questions, records, file = vqa.read_asked(path, query.columns or task.columns)
+    own = None
+    if query.images is None and _images.reads_pictures(trained.info):
+        own = _images.beside(file.path, (question.image for question in questions))
+    if own is not None:
+        found = _best_answers(task, trained, questions, _images.encoded(task, trained.info, own))
+    else:
+        try:
+            keyed, regions = _images.stored(task, trained, questions)
+        except InputError as error:
+            hint = f"\nPut the images beside {file}, or say where they are with --images."
+            raise InputError(str(error) + hint * (query.images is None)) from None
+        if query.images is None and reads_images(task) and (root := task.images or trained.data):
+            say(f"The images are those of these names in {root}. --images names another folder.")
+        found = _best_answers(task, trained, keyed, regions)
+    if records is None:
+        pairs = zip(questions, found, strict=True)
+        return [{"question_id": question.identity, "answer": best} for question, (best, _) in pairs]
+    columns = list(dict.fromkeys(name for record in records for name in record))
+    added, taken = ["answer", "probability"], set(map(plain_name, columns))
+    while taken & set(added):
+        added = [f"predicted_{name}" if name in taken else name for name in added]
+    if added[0] != "answer":
+        say(f"The table keeps its own answers. The model's are in the column {added[0]}.")
+    return [
+        {name: record.get(name) for name in columns} | dict(zip(added, best, strict=True))
+        for record, best in zip(records, found, strict=True)
+    ]
+
+
+def examples_of(
+    task: "VQA", info: dict[str, Any], questions: list[Question], regions: Regions
+) -> Examples:
     images = np.array([regions.index[question.image] for question in questions])
-    tokens, texts = _tokens(task, trained.info, [question.text for question in questions])
-    examples = Examples(questions, {"tokens": tokens}, images, regions, regions.most, texts=texts)
-    rows = []
-    for q, (index, chance) in zip(asked, apply(_best, task, trained.model, examples), strict=True):
-        best = trained.info["answers"][index]
-        own = {"question": q.text, "image": q.image, "answer": best, "probability": float(chance)}
-        rows.append(own if q.identity is None else {"question_id": q.identity, "answer": best})
-    return rows
+    tokens, texts, cut = tokens_of(task, info, [question.text for question in questions])
+    if cut:
+        say(f"{cut:,} questions are cut to {task.max_words} words, as in training.")
+    return Examples(questions, {"tokens": tokens}, images, regions, regions.most, texts=texts)
 
 
-def _probabilities(model: Model, logits: jax.Array) -> jax.Array:
+def _best_answers(
+    task: "VQA", trained: Trained, questions: list[Question], regions: Regions
+) -> list[tuple[str, float]]:
+    examples = examples_of(task, trained.info, questions, regions)
+    found = apply(
+        _best, task, trained.model, examples, _BATCH, verbose=len(questions) > 64 * _BATCH
+    )
+    return [(trained.info["answers"][index], float(chance)) for index, chance in found]
+
+
+def probabilities(model: Model, logits: jax.Array) -> jax.Array:
     return jax.nn.sigmoid(logits) if model.sigmoid else jax.nn.softmax(logits)
 
 
 def _best(task: "VQA", model: Model, batch: Any) -> tuple[jax.Array, jax.Array]:
     logits = model(model.encode(batch)).logits
-    return logits.argmax(-1), _probabilities(model, logits).max(-1)
+    return logits.argmax(-1), probabilities(model, logits).max(-1)
 
 
 @nnx.jit
@@ -110,7 +179,7 @@ def answer(model: Model, batch: Any) -> Answered:
 
 def likeliest(trained: Trained, seen: Answered) -> Rows:
     logits = seen.logits[0]
-    probs = np.asarray(_probabilities(trained.model, logits))
+    probs = np.asarray(probabilities(trained.model, logits))
     order = np.argsort(-np.asarray(logits), kind="stable")[:_SHOWN]
     return [{"answer": trained.info["answers"][i], "probability": float(probs[i])} for i in order]
 
@@ -119,96 +188,32 @@ def prepare(
     task: "VQA", trained: Trained, query: OneQuestion
 ) -> tuple[Any, NDArray[np.float32] | None]:
     """A batch of the one question, and its regions' boxes if they are known."""
-    if not (words := TOKENIZERS[task.tokenizer].words(query.question or "")):
+    text = query.question
+    if not isinstance(text, str) or not (words := TOKENIZERS[task.tokenizer].words(text)):
         raise InputError("Give a question of at least one word, with --question.")
-    text, name = str(query.question), "" if query.image is None else str(query.image).strip()
-    tokens, texts = _tokens(task, trained.info, [text])
-    pairs = zip(words, tokens[0] if texts is None else (), strict=False)
+    questions, regions = _images.given(task, trained, [text], [query.image])
+    examples = examples_of(task, trained.info, questions, regions)
+    pairs = zip(
+        words, examples.columns["tokens"][0] if examples.texts is None else (), strict=False
+    )
     if unknown := [word for word, token in pairs if token == vqa.UNKNOWN]:
         say(f"The run does not know these words: {', '.join(unknown)}.")
-    path, boxes = Path(name).expanduser(), None
-    if reads_images(task) and path.suffix.lower() in (".npy", ".npz"):
-        if task.tune_image_layers:
-            raise InputError(f"The run tuned its image encoder, so it needs a picture, not {path}.")
-        features, boxes = vqa.read_feature_file(path, len(trained.info["mean"]))
-    else:
-        [question], regions = _named_image(task, trained, Question(text, name, (), "", "other", ""))
-        rows = regions.rows(regions.index[question.image])
-        features, boxes = regions.features[rows], regions.boxes[rows]
-        boxes = grid_boxes(task.grid**2 + 1) if task.tune_image_layers else boxes
-    mask = np.ones((1, len(features)), bool)
-    return {**with_vectors(tokens, texts), "regions": features[None], "region_mask": mask}, boxes
+    boxes = grid_boxes(task.grid**2 + 1) if task.tune_image_layers else regions.boxes
+    return examples[np.arange(1)], None if np.isnan(boxes).any() else boxes
 
 
-def _named_image(
-    task: "VQA", trained: Trained, question: Question
-) -> tuple[list[Question], Regions]:
-    """The regions of the file of this name, or else of the stored image that it stands for."""
-    if not reads_images(task):
-        return _stored(task, trained, [question])
-    if not (name := question.image):
-        raise InputError(
-            "Give an image file, a .npy file of features or an image's id, with --image."
-        )
-    path, like_a_file = Path(name).expanduser(), without_suffix(name) != name
-    if path.is_file():
-        return [question], _from_file(task, trained.info, name, path)
-    try:
-        [question], regions = _stored(task, trained, [question])
-    except InputError as error:
-        raise InputError(f"{path} does not exist. {error}") if like_a_file else error from None
-    if like_a_file:
-        say(f"There is no file {name} here, so this is the data's image of that name.")
-    return [question], regions
-
-
-def _tokens(
-    task: "VQA", info: dict[str, Any], asked: list[str]
-) -> tuple[NDArray[np.int32], Regions | None]:
-    """With the store of given vectors that they refer to, if the run reads such."""
-    if (texts := read_texts(task, asked, info)[0]) is not None:
-        tokens, cut = to_tokens(task, texts, asked)
+def tokens_of(
+    task: "VQA", info: dict[str, Any], asked: Sequence[str]
+) -> tuple[NDArray[np.int32], Regions | None, int]:
+    """With any store of given vectors that they refer to, and how many questions are cut."""
+    if (texts := read_texts(task, list(asked), info, keep=False)[0]) is not None:
+        tokens, cut = to_tokens(task, texts, list(asked))
     else:
         tokenizer = TOKENIZERS[task.tokenizer]
         lengths = [len(tokenizer.words(text)) for text in asked]
         width = min(max(*lengths, 1), task.max_words)
         tokens = vqa.encode_words(asked, info["words"], width, tokenizer)
         cut = sum(length > task.max_words for length in lengths)
-    if cut:
-        say(f"{cut:,} questions are cut to {task.max_words} words, as in training.")
-    return tokens, texts
-
-
-def _from_file(task: "VQA", info: dict[str, Any], name: str, path: Path) -> Regions:
-    if not info["source"].startswith(("resnet18", "scratch", TRANSFORMER)):
-        raise InputError(
-            f"The run learned from {info['source']} features, which cvljax cannot make from "
-            f"{path}. Give --image a .npy file of features, or the id of an image in the data."
-        )
-    regions, source = to_regions(task, {name: File(path)})
-    require_same_regions(info, source, regions.width, task.weights or path)
-    return regions
-
-
-def _stored(
-    task: "VQA", trained: Trained, questions: list[Question]
-) -> tuple[list[Question], Regions]:
-    """The questions with their images' keys, and the regions from the run's data or --images."""
-    if not reads_images(task):
-        return questions, one_blank_region({"": questions})
-    if (root := task.images or trained.data) is None:
-        regions = read(task, None, trained.info)[1]
-        found = ImageIndex(regions.index).match(q.image for q in questions).by_name()
-        if missing := [q.image for q in questions if q.image not in found]:
-            last = len(regions.index) - 1
-            raise InputError(f"The generated images are 0 to {last}, which {missing[0]} is not.")
-        return questions, dataclasses.replace(regions, index=found)
-    if not root.exists():
-        raise InputError(f"{root} does not exist. Say where the images are now, with --images.")
-    with open_data(root) as reading:
-        questions, images = vqa.look_up(reading, questions, features=wants_features(trained.info))
-        regions, source = to_regions(task, images)
-    for note in reading.notes:
-        say(note)
-    require_same_regions(trained.info, source, regions.width, root)
-    return questions, regions
+    # Few widths, so that a later call seldom compiles.
+    width = min(-(-tokens.shape[1] // 32) * 32, task.max_words)
+    return np.pad(tokens, [(0, 0), (0, width - tokens.shape[1])]), texts, cut

@@ -1,8 +1,9 @@
 """Visual question answering, as in Abbasnejad et al. (2020) and beyond."""
 
+import collections
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -13,10 +14,11 @@ from jax import Array
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
+from cvljax.counterfactual._audit.verdicts import FEWEST
 from cvljax.data.text import TokenizerName
-from cvljax.report import Section
+from cvljax.report import Audit, Section
 from cvljax.tasks._data_settings import GroupSettings, NaturalSettings, TableSettings
-from cvljax.tasks._groups import accuracy_tables
+from cvljax.tasks._groups import accuracy_tables, score_groups
 from cvljax.tasks._interventions import (
     InterventionSettings,
     check_interventions,
@@ -35,10 +37,11 @@ from cvljax.tasks.vqa import (
     _prior,
     _rivals,
     _tuning,
+    _unused,
 )
 from cvljax.tasks.vqa._methods import METHODS, check_method
 from cvljax.tasks.vqa._model import Model
-from cvljax.train import Data, Output, Step, Trained
+from cvljax.train import Advice, Data, Output, Step, Trained
 from cvljax.train._task import Rows, as_path, require_positive, require_range
 
 # 30 epochs of VQA-CP v2's 438,000 questions, less the twentieth that is held out.
@@ -74,6 +77,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     methods, method_help, method_settings = list_methods(METHODS)
     select: ClassVar[str] = "accuracy"
     maximize: ClassVar[bool] = True
+    audits_itself: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
         "quick": {
             "steps": 40,
@@ -136,7 +140,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     """Longer gradients are scaled down to this."""
 
     # The data.
-    images: Path | None = None
+    images: Path | None = dataclasses.field(default=None, metadata={"inside": True})
     """A folder or zip with the images or their region features, if they are not under --data."""
     encoder: Literal["resnet18", "scratch"] = "resnet18"
     """How plain images become regions: a pretrained ResNet-18, or a small trained encoder."""
@@ -178,11 +182,11 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     """A file of word vectors, in GloVe's text format, for the embeddings to start from."""
     fraction: float = 1.0
     """The share of the training images to learn from, with all their questions."""
-    examples: int = 12_000
+    examples: int = dataclasses.field(default=12_000, metadata={"generates": True})
     """How many training questions to generate when there is no data folder."""
-    noise: float = 0.42
+    noise: float = dataclasses.field(default=0.42, metadata={"generates": True})
     """The standard deviation of the noise on a generated region, whose signal is 1."""
-    bias: float | None = 0.8
+    bias: float | None = dataclasses.field(default=0.8, metadata={"generates": True})
     """How often a generated question has its favourite answer; None for no favourite."""
 
     # The network.
@@ -292,16 +296,43 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         return _loss.evaluate(self, model, batch)
 
     def measure(self, model: Model, split: Any) -> Mapping[str, float]:
-        if not self.subtract_prior:
-            return {}
-        return _loss.measure(self, _prior.predictor(self, model, split), split)
+        ceiling = 100 * float(split.columns["scores"].max(axis=1).mean(dtype=float))
+        found = {"accuracy_ceiling": ceiling} if ceiling < 100 else {}
+        if self.subtract_prior:
+            found |= _loss.measure(self, _prior.predictor(self, model, split), split)
+        return found
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        cells, columns = [question.cells for question in split.questions], self.group_by
+        # Without --group-by, the types of question serve that are large enough to mean something.
+        types = collections.Counter(each["question_type"] for each in cells)
+        if not columns and sum(count >= FEWEST for count in types.values()) < 2:
+            return ()
+        model = _prior.predictor(self, model, split)
+        rows = score_groups(self, _loss.accuracy, model, split, cells, columns or ["question_type"])
+        return [row for row in rows if columns or row["examples"] >= FEWEST]
 
     def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        model = _prior.predictor(self, model, next(iter(splits.values())))
-        tables = accuracy_tables(self, _loss.accuracy, model, splits, _data.cells_of, "questions")
-        if "val" in splits:
-            tables[_audit.TITLE] = _audit.audit_rows(model, splits["val"], self.batch_size)
-        return tables
+        return accuracy_tables(self, model, splits, "questions")
+
+    def audit(
+        self,
+        trained: Trained,
+        splits: Mapping[str, Any],
+        *,
+        names: Sequence[str] = (),
+        budget: int | None = None,
+        seed: int = 0,
+    ) -> Audit | None:
+        model = _prior.predictor(self, trained.model, next(iter(splits.values())))
+        trained = dataclasses.replace(trained, model=model)
+        return _audit.audit(self, trained, splits, names, budget=budget, seed=seed)
+
+    def advise(self, audit: Audit | None) -> list[Advice]:
+        return _audit.advise(self, audit)
+
+    def unused_settings(self, path: Path | None) -> set[str]:
+        return super().unused_settings(path) | _unused.unused(self, path)
 
     def predict(self, trained: Trained, query: _predict.Query) -> Rows:
         return _predict.predict(self, _prior.for_query(self, trained, query), query)
