@@ -217,7 +217,7 @@ class _Judge:
 
 
 def is_enough(sample: Sample) -> bool:
-    return len(sample.clusters) >= FEWEST and sample.clusters.max() + 1 >= FEWEST_CLUSTERS
+    return len(sample.clusters) >= FEWEST and len(set(sample.clusters)) >= FEWEST_CLUSTERS
 
 
 def group_rows(values: Sequence[Hashable], rows: Rows) -> dict[Hashable, NDArray[np.int64]]:
