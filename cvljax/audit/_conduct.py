@@ -17,7 +17,7 @@ from cvljax.counterfactual._audit.verdicts import FEWEST, group_rows, judge, mak
 from cvljax.report import Audit
 from cvljax.report._audit import Group, name_of
 
-_LISTED = 4
+_LISTED, _ALIKE = 4, 0.9
 
 
 def _figure(estimate: Estimate | None) -> dict[str, Any]:
@@ -64,7 +64,20 @@ def _count(groups: Sequence[Group]) -> str:
     return f"{len(groups):,} group{'s' * (len(groups) != 1)}"
 
 
-def _findings(groups: Sequence[Group], scores: dict[str, float]) -> tuple[str, list[str]]:
+def _twins(groups: Sequence[Group], members: Sequence[Rows]) -> list[Group]:
+    """The flagged groups that are nearly an earlier one under another column."""
+    pairs = zip(groups[1:], members[1:], strict=True)
+    flagged = [(group, set(rows)) for group, rows in pairs if group["verdict"] == "shortcut"]
+    return [
+        group
+        for place, (group, rows) in enumerate(flagged)
+        if any(len(rows & other) >= _ALIKE * len(rows | other) for _, other in flagged[:place])
+    ]
+
+
+def _findings(
+    groups: Sequence[Group], members: Sequence[Rows], scores: dict[str, float]
+) -> tuple[str, list[str]]:
     """The verdict, and its sentences."""
     whole, *parts = groups
     flagged = [each for each in [*parts, whole] if each["verdict"] == "shortcut"]
@@ -83,8 +96,11 @@ def _findings(groups: Sequence[Group], scores: dict[str, float]) -> tuple[str, l
     flagged = [each for each in flagged if each["column"]] or flagged
     if flagged:
         verdict, where = "shortcut", f"in {_count(flagged)}" if flagged[0]["column"] else "overall"
-        said = [f"The model takes a shortcut {where}.", *map(told, flagged[:_LISTED])]
-        said += [f"Also flagged: {named(flagged[_LISTED:])}."] * (len(flagged) > _LISTED)
+        twins = _twins(groups, members)
+        first = [each for each in flagged if each not in twins][:_LISTED]
+        said = [f"The model takes a shortcut {where}.", *map(told, first)]
+        if others := [each for each in flagged if each not in first]:
+            said.append(f"Also flagged: {named(others)}.")
     elif whole["verdict"] == "none found":
         verdict, said = "none found", ["No shortcut was found.", told(whole)]
     else:
@@ -153,7 +169,7 @@ def conduct(
     if rules.labels is not None:
         scores = {"The model": groups[0]["accuracy"]["value"]}
         scores |= baselines(cases, trials.rows.tolist())
-    verdict, findings = _findings(groups, scores)
+    verdict, findings = _findings(groups, list(members.values()), scores)
     for name, figures in groups[0]["inputs"].items() if scores else ():
         scores[f"The model, with another example's {name}"] = figures["accuracy"]["value"]
     pairs = zip(groups, members.values(), strict=True)

@@ -84,7 +84,9 @@ def _remedy(task: "VQA") -> Advice:
             "To train against the shortcut, use the method rival. It is worth it if the usual "
             "answers may be less usual in use, and otherwise costs a point or two."
         )
-        return Advice(reason, "train", {"method": "rival", "choose_weights": "last"})
+        # The best accuracy on the usual answers would choose weights that keep the shortcut.
+        last = {"choose_weights": "last"} if task.choose_weights == "best" else {}
+        return Advice(reason, "train", {"method": "rival", **last})
     if (cf.Rival.strength if task.strength is None else task.strength) < _STRONGER:
         reason = "To work harder against it, at more cost on the usual answers, raise the strength."
         return Advice(reason, "train", {"strength": _STRONGER})
