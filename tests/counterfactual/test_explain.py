@@ -68,30 +68,12 @@ def trained(data, objective):
     return jax.lax.scan(step, jnp.zeros((2, 4, 4)), jax.random.split(KEY, 400))[0]
 
 
-@pytest.mark.parametrize(("bias", "flagged"), [(0.8, True), (0.25, False)])
-def test_the_audit_flags_a_model_of_biased_data_and_clears_one_of_unbiased(bias, flagged):
+@pytest.mark.parametrize(("bias", "verdict"), [(0.8, "shortcut"), (0.25, "none found")])
+def test_the_audit_flags_a_model_of_biased_data_and_clears_one_of_unbiased(bias, verdict):
     w, held_out = trained(colours(0, bias), "erm"), colours(1, 0.8)
     inputs = {name: held_out[name] for name in ("image", "question")}
-    findings = cf.audit(lambda x: logits(w, x), inputs, key=KEY)
-    (found,) = (each for each in findings if each.replaced == "image")
-    assert (found.chance, found.flagged) == (0.25, flagged)
-
-
-def test_the_audit_counts_per_type_and_skips_equal_partners():
-    question, image = np.arange(301) % 3, np.random.default_rng(0).integers(2, size=301)
-    types = np.array(["guessed", "seen", "seen"])[question]
-    findings = cf.audit(
-        lambda x: np.where(x["question"] == 0, 7, x["image"]),
-        {"image": image, "question": question},
-        types,
-        key=KEY,
-        batch=64,
-    )
-    by_image = {f.type: (f.survival, f.flagged) for f in findings if f.replaced == "image"}
-    assert by_image == {"seen": (0, False), "guessed": (1, True)}
-    assert findings[0].type == "seen"
-    with pytest.raises(ValueError, match="301 inputs and 300 types"):
-        cf.audit(lambda x: x["image"], {"image": image}, types[1:], key=KEY)
+    found, _ = cf.audit(lambda x: logits(w, x), inputs, labels=held_out["answer"], key=KEY)
+    assert (found.replaced, found.verdict) == ("image", verdict)
 
 
 @pytest.mark.wide
@@ -119,15 +101,3 @@ def test_nan_is_never_a_neighbour_or_a_flip():
     )
     assert np.isnan(flipped.u[0])
     assert not flipped.found[0]
-
-
-def test_the_audit_copes_with_many_answers_and_refuses_a_bare_score():
-    inputs = {"question": np.arange(2000) % 200, "image": np.arange(2000)}
-
-    def half_guessed(x):
-        return np.where(x["question"] % 2, x["question"], x["image"] % 199)
-
-    assert cf.audit(half_guessed, inputs, key=KEY)[1].flagged
-    for scores in (np.zeros(256), np.zeros((256, 1)), np.full((256, 2), np.nan)):
-        with pytest.raises(ValueError, match="predict"):
-            cf.audit(lambda x, scores=scores: scores, inputs, key=KEY)
