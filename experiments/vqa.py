@@ -7,6 +7,7 @@ from typing import Any, Literal
 import tyro
 
 from cvljax._io.run_folder import RunFolder
+from cvljax.report._audit import SURVIVAL
 from cvljax.tasks import VQA
 from experiments import _plots, _rows
 from experiments._digit_scenes import write_digit_scenes
@@ -100,7 +101,7 @@ def rows_of(table: str, steps: int) -> Rows:
 
 
 def flagged(runs: list[RunFolder]) -> dict[str, Any]:
-    audit = next(iter(runs[0].result()["tables"].values()))
+    audit = runs[0].result()["tables"][SURVIVAL]
     return {"flagged at seed 0": [each["type"] for each in audit if each["shortcut"] == "yes"]}
 
 

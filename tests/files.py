@@ -69,3 +69,21 @@ def write_images(path, images=range(40)):
         for image in images:
             with archive.open(f"train2014/COCO_train2014_{image:012d}.jpg", "w") as file:
                 Image.new("RGB", (40, 30), COLOURS[image % 2]).save(file, "JPEG")
+
+
+def count_of(image):
+    """Mostly 2, and nothing in the picture shows it."""
+    return int(np.random.default_rng(image).choice([1, 2, 3], p=[0.2, 0.6, 0.2]))
+
+
+def write_photographs(folder, images):
+    """Pictures and a spreadsheet's table, which asks for each one's colour and for a count."""
+    (folder / "photos").mkdir(parents=True)
+    rows = ["Image,Question,Answer,Site"]
+    for image in images:
+        Image.new("RGB", (40, 30), COLOURS[image % 2]).save(folder / "photos" / f"{image}.png")
+        site = "south" if image % 3 else "north"
+        rows.append(f"{image}.png,What colour is it?,{COLOURS[image % 2]},{site}")
+        rows.append(f"{image}.png,How many are there?,{count_of(image)},{site}")
+    (folder / "questions.csv").write_text("\n".join(rows))
+    return folder

@@ -32,7 +32,7 @@ def parsed(command):
         raise _Reached(tasks if isinstance(tasks, list) else [tasks])
 
     with mock.patch.multiple(train, fit=stop, compare=stop), pytest.raises(_Reached) as reached:
-        main(command.split())
+        main(command.split() if isinstance(command, str) else command)
     return reached.value.args[0]
 
 

@@ -13,7 +13,14 @@ from cvljax.tasks import TASKS
 
 ROOT = Path(__file__).parent.parent
 TOY = "tests.toy:Toy"
-OPTIONS = (_flags.Train, _flags.Compare, _flags.Evaluate, _flags.Predict, _flags.Explain)
+OPTIONS = (
+    _flags.Train,
+    _flags.Compare,
+    _flags.Evaluate,
+    _flags.Predict,
+    _flags.Explain,
+    _flags.Audit,
+)
 
 
 def read(path):
@@ -42,7 +49,7 @@ def test_compare_reports_mean_and_spread(tmp_path, capsys):
         mean, std = statistics.mean(losses), statistics.stdev(losses)
         assert figure == {"mean": pytest.approx(mean), "std": pytest.approx(std), "values": losses}
         assert std > 0
-        shown = f"{mean:.2f} ± {std:.2f}" if mean >= 1 else f"{mean:.4f} ± {std:.4f}"
+        shown = f"{mean:.3f} ± {std:.3f}"
         assert shown in printed
         assert shown in page
     assert read(tmp_path / "clean-seed0" / "config.json")["settings"]["learning_rate"] == 0.5

@@ -25,7 +25,7 @@ PUBLIC = {
     if callable(getattr(module, name))
 }
 # These loop on the host, and return Python numbers.
-ON_THE_HOST = {latent.diagnose, latent.Diagnosis, cf.audit, cf.Finding, cf.rival_table}
+ON_THE_HOST = {latent.diagnose, latent.Diagnosis, cf.audit, cf.Estimate, cf.Finding, cf.rival_table}
 NOTHING_TO_RUN = {
     structures.Structure,
     latent.Estimator,

@@ -17,7 +17,7 @@ from cvljax.counterfactual._audit.verdicts import FEWEST, group_rows, judge, mak
 from cvljax.report import Audit
 from cvljax.report._audit import Group, name_of
 
-_LISTED, _ALIKE = 4, 0.9
+_LISTED, _ALIKE = 4, 0.8
 
 
 def _figure(estimate: Estimate | None) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def _findings(
 ) -> tuple[str, list[str]]:
     """The verdict, and its sentences."""
     whole, *parts = groups
-    flagged = [each for each in [*parts, whole] if each["verdict"] == "shortcut"]
+    flagged = [each for each in parts if each["verdict"] == "shortcut"]
     cleared = [each for each in parts if each["verdict"] == "none found"]
     unsure = [each for each in parts if each["verdict"] == "too little data"]
 
@@ -92,13 +92,13 @@ def _findings(
         more = f" and {len(some) - _LISTED:,} more" * (len(some) > _LISTED)
         return ", ".join(map(name_of, some[:_LISTED])) + more
 
-    # The whole is no news beside its parts.
-    flagged = [each for each in flagged if each["column"]] or flagged
-    if flagged:
-        verdict, where = "shortcut", f"in {_count(flagged)}" if flagged[0]["column"] else "overall"
-        twins = _twins(groups, members)
-        first = [each for each in flagged if each not in twins][:_LISTED]
-        said = [f"The model takes a shortcut {where}.", *map(told, first)]
+    # Where one part is sound, the fault is the other parts' and not the whole's.
+    overall = [whole] * (whole["verdict"] == "shortcut" and not (flagged and cleared))
+    if flagged or overall:
+        places = ["overall"] * len(overall) + [f"in {_count(flagged)}"] * bool(flagged)
+        verdict, twins = "shortcut", _twins(groups, members)
+        first = [*overall, *(each for each in flagged if each not in twins)][:_LISTED]
+        said = [f"The model takes a shortcut {', and '.join(places)}.", *map(told, first)]
         if others := [each for each in flagged if each not in first]:
             said.append(f"Also flagged: {named(others)}.")
     elif whole["verdict"] == "none found":

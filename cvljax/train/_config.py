@@ -85,7 +85,7 @@ def differences(task: Task) -> dict[str, list[str]]:
     for name in preset_names(type(task)):
         # A user's preset need not suit every method, nor give every setting.
         with contextlib.suppress(InputError, TypeError):
-            usual = fixed_settings(task.from_preset(name, method=task.method))
+            usual = _settings(task.from_preset(name, method=task.method))
             found[name] = [key for key, value in own.items() if usual[key] != value]
     return found
 

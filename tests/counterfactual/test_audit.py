@@ -15,7 +15,9 @@ def by_image(answers, labels, types=None, images=None, **options):
     """The findings on a model that says `answers(question, image)`, of their row numbers."""
     rows = np.arange(len(labels if labels is not None else images))
     inputs = {"question": rows, "image": rows if images is None else images}
-    found = cf.audit(lambda x: answers(*x.values()), inputs, types, labels=labels, key=KEY, **options)
+    found = cf.audit(
+        lambda x: answers(*x.values()), inputs, types, labels=labels, key=KEY, **options
+    )
     return [each for each in found if each.replaced == "image"]
 
 

@@ -26,7 +26,7 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path, capsys):
     runs = [finished_run(tmp_path / str(i), *spec) for i, spec in enumerate(specs)]
     write_report(runs, tmp_path / "report.html")
     page = (tmp_path / "report.html").read_text("utf-8")
-    assert "2.00 ± 1.41" in page
+    assert "2.000 ± 1.414" in page
     assert "not finite" in page
     assert "<script" not in page
     assert "&lt;script&gt;" in page

@@ -93,10 +93,24 @@ def _remedy(task: "VQA") -> Advice:
     return Advice("Training against it was not enough. Add examples that have the rare answers.")
 
 
+def _remedies(task: "VQA", audit: Audit) -> list[Advice]:
+    image = audit.groups[0]["inputs"].get("image")
+    if not reads_images(task) or image is None or image["adds"]["low"] > 0:
+        return [_remedy(task)]
+    reason = (
+        "The images add nothing that could be measured, so the model has little to use in place of "
+        "the shortcut. Train longer or on more examples"
+        + ", or give it better features of photographs with --preset pretrained"
+        * (task.image_model is None)
+    )
+    # More of the same objective would only cost accuracy.
+    return [Advice(f"{reason}."), *[_remedy(task)] * (task.method != "rival")]
+
+
 def advise(task: "VQA", audit: Audit | None) -> list[Advice]:
     found = []
     if audit is not None and audit.verdict == "shortcut":
-        found.append(_remedy(task))
+        found += _remedies(task, audit)
     elif audit is not None and list(audit.splits) == ["val"]:
         if any(group["verdict"] == "too little data" for group in audit.groups):
             reason = "To judge more groups, audit all the held-out data, test included."
