@@ -20,6 +20,7 @@ nav:
       - experts.md
       - encoders.md
   - counterfactual.md
+  - audit.md
   - Your own work:
       - testing.md
       - data.md

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 
 import cvljax
-from cvljax.cli import _flags, _main
+from cvljax.cli import _audit_command, _flags, _main
 
 STORED = Path(__file__).with_suffix(".txt")
 
@@ -61,7 +61,10 @@ def current():
     for command, parser in commands.items():
         flags = [flag for action in parser._actions for flag in action.option_strings]
         if options := getattr(_flags, command.title(), None):
-            flags += [f"--{field.name.replace('_', '-')}" for field in dataclasses.fields(options)]
+            more = dataclasses.fields(_audit_command.Function) if command == "audit" else ()
+            flags += [
+                f"--{x.name.replace('_', '-')}" for x in (*dataclasses.fields(options), *more)
+            ]
         lines += [f"$ cvljax {command} {flag}" for flag in flags]
     return sorted({line.replace(": keyword_only", "") for line in lines})
 

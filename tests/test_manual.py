@@ -85,3 +85,8 @@ def test_the_examples_run_on_the_wheel(page, installed, tmp_path, monkeypatch):
 
 def uses(folder):
     return f"import cvljax; assert cvljax.__file__.startswith({str(folder)!r})"
+
+
+def test_the_manual_shows_the_blip_example_as_it_is():
+    code = (ROOT / "examples" / "blip.py").read_text("utf-8").split("\n\n", 1)[1]
+    assert code in (ROOT / "docs" / "audit.md").read_text("utf-8")

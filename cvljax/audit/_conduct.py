@@ -14,8 +14,7 @@ from cvljax.counterfactual import Estimate, Finding
 from cvljax.counterfactual._audit.asking import Predict, Trials, ask
 from cvljax.counterfactual._audit.inputs import Rows, read_inputs
 from cvljax.counterfactual._audit.verdicts import FEWEST, group_rows, judge, make_rules
-from cvljax.report import Audit
-from cvljax.report._audit import Group, name_of
+from cvljax.report._audit import Audit, Group, name_of
 
 _LISTED, _ALIKE = 4, 0.8
 

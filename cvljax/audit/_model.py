@@ -19,7 +19,7 @@ from cvljax.counterfactual._audit.inputs import as_list, read_inputs
 from cvljax.counterfactual._audit.verdicts import check_label, plain
 from cvljax.data import File, vqa
 from cvljax.data.images import is_image, open_image, without_suffix
-from cvljax.report import Audit
+from cvljax.report._audit import Audit
 
 BUDGET, BATCH, PARTNERS = 3000, 16, 2
 

@@ -1,6 +1,5 @@
 """Plots of sparse distributions, and tables and HTML reports of finished runs."""
 
-from cvljax.report._audit import Audit
 from cvljax.report._diagnosis import plot_diagnosis, print_diagnosis
 from cvljax.report._page import Section, write_report
 from cvljax.report._sparse_plots import plot_alignment, plot_simplex, plot_support
@@ -9,7 +8,6 @@ from cvljax.report._text import print_summary
 from cvljax.report._trees import plot_trees
 
 __all__ = [
-    "Audit",
     "Section",
     "plot_alignment",
     "plot_diagnosis",

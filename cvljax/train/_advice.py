@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from cvljax._io.run_folder import RunFolder
-from cvljax.report import Audit
+from cvljax.report._audit import Audit
 from cvljax.train._config import differences, movable, stored_task
 from cvljax.train._task import Task
 

@@ -12,7 +12,8 @@ from cvljax._io.errors import InputError, MissingError
 from cvljax._io.run_folder import FORMAT, RunFolder
 from cvljax._io.storage import Location
 from cvljax._io.terminal import say
-from cvljax.report import Audit, Section
+from cvljax.report import Section
+from cvljax.report._audit import Audit
 from cvljax.report._page import write_page
 from cvljax.train._advice import advice
 from cvljax.train._batches import Loaded, load

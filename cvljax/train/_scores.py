@@ -4,8 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from cvljax.report import Audit
-from cvljax.report._audit import survival_table
+from cvljax.report._audit import Audit, survival_table
 from cvljax.train import _hosts
 from cvljax.train._advice import advice
 from cvljax.train._batches import Loaded

@@ -19,7 +19,8 @@ from numpy.typing import NDArray
 
 from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
-from cvljax.report import Audit, Section
+from cvljax.report import Section
+from cvljax.report._audit import Audit
 
 PRESETS = ("quick", "cpu", "paper")
 

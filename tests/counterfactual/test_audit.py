@@ -34,7 +34,7 @@ def test_a_perfect_counter_of_skewed_counts_is_not_flagged():
 
 @pytest.mark.parametrize("size", [300, 305])
 def test_a_model_that_is_as_accurate_with_other_images_is_flagged(size):
-    """Its answers do change with the image, and favour none, but they are unrelated to the truth."""
+    """Its answers change with the image and favour none, but are unrelated to the truth."""
     truth, noise = np.random.default_rng(0).integers(3, size=(2, size))
     [found] = by_image(lambda q, i: noise[i], truth)
     assert found.verdict == "shortcut"

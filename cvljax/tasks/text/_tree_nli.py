@@ -18,7 +18,8 @@ from cvljax.audit._conduct import conduct
 from cvljax.data.text import TOKENIZERS, Example, read_pairs, tokenize
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
-from cvljax.report import Audit, Section
+from cvljax.report import Section
+from cvljax.report._audit import Audit
 from cvljax.tasks._apply import likeliest
 from cvljax.tasks._data_settings import GroupSettings, selection
 from cvljax.tasks._groups import accuracy_tables

@@ -11,7 +11,7 @@ from flax import nnx
 from cvljax import counterfactual as cf
 from cvljax.audit._cases import Cases, Shown, choose_splits, question_groups
 from cvljax.audit._conduct import conduct, more_data
-from cvljax.report import Audit
+from cvljax.report._audit import Audit
 from cvljax.tasks.vqa._data import SHUFFLED, Examples, reads_images, with_vectors
 from cvljax.tasks.vqa._images import stored_pictures
 from cvljax.train import Trained

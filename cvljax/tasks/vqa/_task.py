@@ -16,7 +16,8 @@ from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
 from cvljax.counterfactual._audit.verdicts import FEWEST
 from cvljax.data.text import TokenizerName
-from cvljax.report import Audit, Section
+from cvljax.report import Section
+from cvljax.report._audit import Audit
 from cvljax.tasks._data_settings import GroupSettings, NaturalSettings, TableSettings
 from cvljax.tasks._groups import accuracy_tables, score_groups
 from cvljax.tasks._interventions import (
