@@ -77,7 +77,7 @@ def main() -> None:
         rows = result[title] = [{**x._asdict(), "flagged": flagged(x, AUDITS)} for x in each]
         shares = [row["flagged"] for row in rows]
         print(f"{title}: {len(rows)} cases, flagged {min(shares)}% to {max(shares)}%", flush=True)
-    save("audit_simulations", {"examples": EXAMPLES, "audits": AUDITS, "tables": result})
+        save("audit_simulations", {"examples": EXAMPLES, "audits": AUDITS, "tables": result})
 
 
 if __name__ == "__main__":
