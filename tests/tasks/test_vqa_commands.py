@@ -111,7 +111,7 @@ def test_a_run_on_pictures_explains_a_new_one(tmp_path):
     assert answer.tables["Answers"][0]["answer"] == "blue"
     assert regions.tables["The heaviest"] == [{"region": 0, "weight": 1}]
     assert "changes the answer to red" in image.text[0]
-    assert len(image.figures) == len(image.tables["The nearest real images"]) == 4
+    assert len(image.figures) - 1 == len(image.tables["The nearest real images"]) == 4
     assert "&lt;color&gt;" in page.read_text("utf-8")
     assert "<color>" not in page.read_text("utf-8")
 

@@ -10,7 +10,7 @@ from flax import nnx
 from scipy import special, stats
 
 from cvljax import counterfactual as cf
-from cvljax import sparsemax
+from cvljax import sparsemax, train
 from cvljax.tasks import VQA
 from cvljax.tasks._optimizer import learning_rate
 from cvljax.tasks.vqa._expert import CFVQA, Expert, RUBi
@@ -221,8 +221,11 @@ def test_smaller_fractions_are_parts_of_larger_ones_with_the_same_test_split():
 def test_the_audit_flags_a_model_that_sees_no_image():
     task = VQA(**{**TINY, "examples": 400}, method="erm", model="question-only")
     data = task.load(None, None)
-    (rows,) = task.tables(task.build(data.info, nnx.Rngs(0)), data.splits).values()
-    assert [(row["new image"], row["shortcut"]) for row in rows] == [(100, "yes")] * 3
+    audit = task.audit(
+        train.Trained(task.build(data.info, nnx.Rngs(0)), data.info, None), data.splits
+    )
+    assert {each["inputs"]["image"]["survival"]["value"] for each in audit.groups} == {100}
+    assert audit.verdict == "shortcut"
 
 
 def test_embeddings_start_from_word_vectors(tmp_path):

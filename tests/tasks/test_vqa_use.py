@@ -105,15 +105,9 @@ def test_predict_returns_the_users_rows_with_answers(run, tmp_path):
     out = tmp_path / "predictions.csv"
     assert main(["predict", str(run), "--questions", str(table), "--out", str(out)]) == 0
     rows = list(csv.DictReader(out.read_text("utf-8-sig").splitlines()))
-    assert list(rows[0]) == [
-        "Image",
-        "Question",
-        "Answer",
-        "Site",
-        "predicted_answer",
-        "probability",
-    ]
-    assert [row["predicted_answer"] for row in rows] == ["red", "2", "blue", "2", "red", "2"]
+    own = ["Image", "Question", "given_Answer", "Site"]
+    assert list(rows[0]) == [*own, "question", "image", "answer", "probability"]
+    assert [row["answer"] for row in rows] == ["red", "2", "blue", "2", "red", "2"]
     assert [float(row["probability"]) > 0.9 for row in rows] == [True, False] * 3
     assert rows[-1]["Site"] == "'=1+1"
 

@@ -131,16 +131,23 @@ def _for_file(task: "VQA", trained: Trained, query: Query, path: Path) -> Rows:
     if records is None:
         pairs = zip(questions, found, strict=True)
         return [{"question_id": question.identity, "answer": best} for question, (best, _) in pairs]
-    columns = list(dict.fromkeys(name for record in records for name in record))
-    added, taken = ["answer", "probability"], set(map(plain_name, columns))
-    while taken & set(added):
-        added = [f"predicted_{name}" if name in taken else name for name in added]
-    if added[0] != "answer":
-        say(f"The table keeps its own answers. The model's are in the column {added[0]}.")
-    return [
-        {name: record.get(name) for name in columns} | dict(zip(added, best, strict=True))
-        for record, best in zip(records, found, strict=True)
-    ]
+    names = {name: name for record in records for name in record}
+    for name in (name for name in names if plain_name(name) in ("answer", "probability")):
+        while names[name] in names:
+            names[name] = f"given_{names[name]}"
+        say(f"The model's results are in answer and probability. Your {name} is now {names[name]}.")
+    rows = []
+    for record, asked, (best, chance) in zip(records, questions, found, strict=True):
+        row = {new: record.get(name) for name, new in names.items()}
+        # Programs rely on these four, whatever the table calls its columns.
+        fixed = {
+            "question": asked.text,
+            "image": asked.image,
+            "answer": best,
+            "probability": chance,
+        }
+        rows.append(row | {name: value for name, value in fixed.items() if name not in row})
+    return rows
 
 
 def examples_of(
