@@ -7,10 +7,23 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import networkx as nx
 import numpy as np
 import pytest
 
-from cvljax.structures import BitVector, Categorical, DependencyTree, Matching, Sequence, from_map
+from cvljax.structures import (
+    BitVector,
+    Categorical,
+    Constituency,
+    DependencyTree,
+    Matching,
+    MonotoneAlignment,
+    Segmentation,
+    Sequence,
+    SpanningTree,
+    from_map,
+    from_program,
+)
 
 
 def is_tree(heads, projective=False, single_root=False):
@@ -32,6 +45,17 @@ def rows_of(outcome, rows, width):
     return table
 
 
+def rows(count, filler):
+    return lambda z: (*z, *[filler] * (count - len(z)))
+
+
+def marked(shape, places):
+    table = np.zeros(shape)
+    for place in places:
+        table[place] = 1
+    return table
+
+
 @dataclasses.dataclass(frozen=True)
 class Case:
     """All of `outcomes`, `parts` and `real` take the length; `parts` are padded to full size."""
@@ -42,13 +66,14 @@ class Case:
     parts: Callable
     real: Callable
     lengths: Callable = lambda length: length
-    pads: bool = True
+    padded: Callable | None = None
+    """Gives an outcome its full shape, if that takes more than -1 up to `size`."""
 
     @functools.cache  # noqa: B019 (the cases live as long as the tests)
     def listed(self, length):
         """The outcomes, padded with -1, and their flat indicators."""
         found = list(self.outcomes(length))
-        padded = [(*z, *[-1] * (self.size - len(z))) if self.pads else z for z in found]
+        padded = list(map(self.padded or rows(self.size, -1), found))
         parts = [np.concatenate([np.ravel(x) for x in self.parts(z)]) for z in found]
         return np.array(padded, int), np.array(parts).reshape(len(found), self.mask(length).size)
 
@@ -131,9 +156,9 @@ def matching_case(rows, spare):
     )
 
 
-def bits_case(structure, most, size=5):
+def bits_case(structure, most, least=0, size=5):
     def subsets(length):
-        return (z for z in itertools.product((0, 1), repeat=length) if sum(z) <= most)
+        return (z for z in itertools.product((0, 1), repeat=length) if least <= sum(z) <= most)
 
     def parts(z):
         return [np.pad(np.array(z, float), (0, size - len(z)))]
@@ -148,13 +173,126 @@ def up_to_two(scores, length=5):
 
 def _own_case():
     bits = bits_case(from_map(up_to_two), 2)
-    padded = lambda n: ((*z, *[0] * (5 - n)) for z in bits.outcomes(n))  # noqa: E731
-    return dataclasses.replace(bits, outcomes=padded)
+    return dataclasses.replace(bits, padded=rows(5, 0))
+
+
+def labelled_tree_case(projective, n=3, labels=2):
+    plain = tree_case(projective, True, n)
+
+    def trees(length):
+        names = list(itertools.product(range(labels), repeat=length))
+        return (tuple(zip(z, each, strict=True)) for z in plain.outcomes(length) for each in names)
+
+    return Case(
+        DependencyTree(projective, True, labelled=True),
+        n,
+        trees,
+        lambda z: [marked((n, n, labels), [(h, m, label) for m, (h, label) in enumerate(z)])],
+        lambda length: [np.repeat(plain.real(length)[0][..., None], labels, -1)],
+        padded=rows(n, (-1, -1)),
+    )
+
+
+def partial_matching_case(n=4, m=3):
+    def matchings(length):
+        each = itertools.product([-2, *range(min(length, m))], repeat=length)
+        return (z for z in each if all(column < 0 or z.count(column) == 1 for column in z))
+
+    return Case(
+        Matching(partial=True),
+        n,
+        matchings,
+        lambda z: [marked((n, m), [x for x in enumerate(z) if x[1] >= 0])],
+        lambda length: [np.outer(np.arange(n) < length, np.arange(m) < length)],
+        lambda length: (length, jnp.minimum(length, m)),
+    )
+
+
+def listing_case(structure, shape, most, outcomes, **more):
+    """Its real parts are those that some outcome has."""
+
+    @functools.cache
+    def real(length):
+        return [marked(shape, itertools.chain(*outcomes(length))) > 0]
+
+    fields = {"parts": lambda z: [marked(shape, z)], "real": real, **more}
+    padded = rows(most, (-1,) * len(shape))
+    return Case(structure, shape[0], lambda n: map(sorted, outcomes(n)), padded=padded, **fields)
+
+
+def bracketings(first, last):
+    if first >= last:
+        return [[(first, last)] * int(first == last)]
+    return [
+        [(first, last), *left, *right]
+        for split in range(first, last)
+        for left in bracketings(first, split)
+        for right in bracketings(split + 1, last)
+    ]
+
+
+def labelled_bracketings(length):
+    for spans in bracketings(0, length - 1):
+        for names in itertools.product(range(2), repeat=len(spans)):
+            yield [(*span, name) for span, name in zip(spans, names, strict=True)]
+
+
+def tilings(length, first=0):
+    if first >= length:
+        return [[]] * int(first == length)
+    pairs = itertools.product(range(3), range(2))
+    return [[(first, w, k), *rest] for w, k in pairs for rest in tilings(length, first + w + 1)]
+
+
+def segmentation_case(steps=4):
+    plain = listing_case(Segmentation(), (steps, 3, 2), steps, tilings)
+
+    def parts(z):
+        moves = [(b[0] - 1, a[2], b[2]) for a, b in itertools.pairwise(z)]
+        return [*plain.parts(z), marked((steps - 1, 2, 2), moves)]
+
+    def real(length):
+        return [*plain.real(length), sequence_case(steps, 2).real(length)[1]]
+
+    return dataclasses.replace(plain, parts=parts, real=real)
+
+
+def paths(row, column):
+    if min(row, column) < 0 or row + column == 0:
+        return [[(0, 0)]] * int(row == column == 0)
+    before = (row - 1, column), (row, column - 1), (row - 1, column - 1)
+    return [[*path, (row, column)] for cell in before for path in paths(*cell)]
+
+
+def spanning_trees(length):
+    edges = itertools.combinations(itertools.combinations(range(length), 2), max(length - 1, 0))
+    return [z for z in edges if not z or nx.is_tree(nx.Graph(z))]
+
+
+def no_neighbours(recursion, scores, length=5):
+    """Bits of which no two in a row are on."""
+
+    def step(carry, score):
+        off, on = carry
+        carry = recursion.either(off, on), off + score
+        return carry, recursion.either(*carry)
+
+    _, totals = recursion.scan(step, (0.0, -jnp.inf), scores)
+    return jnp.pad(totals, (1, 0))[length]
+
+
+def _program_case():
+    def apart(length):
+        each = bits_case(None, 5).outcomes(length)
+        return (z for z in each if (1, 1) not in itertools.pairwise(z))
+
+    bits = bits_case(from_program(no_neighbours, ndim=1), 5)
+    return dataclasses.replace(bits, outcomes=apart, padded=rows(5, 0))
 
 
 CASES = {
     "classes": Case(
-        Categorical(), 5, range, lambda z: [np.eye(5)[z]], lambda n: [np.arange(5) < n], pads=False
+        Categorical(), 5, range, lambda z: [np.eye(5)[z]], lambda n: [np.arange(5) < n], padded=int
     ),
     "bits": bits_case(BitVector(), 5),
     "budget": bits_case(BitVector(2), 2),
@@ -166,15 +304,45 @@ CASES = {
     "matching": matching_case(4, 0),
     "wide matching": matching_case(3, 2),
     "own": _own_case(),
+    "exactly two": bits_case(BitVector(exactly=2), 2, 2),
+    "labelled": labelled_tree_case(False),
+    "partial matching": partial_matching_case(),
+    "constituency": listing_case(Constituency(labelled=True), (4, 4, 2), 7, labelled_bracketings),
+    "segmentation": segmentation_case(),
+    "alignment": listing_case(
+        MonotoneAlignment(),
+        (4, 3),
+        6,
+        lambda n: paths(n - 1, min(n, 3) - 1) if n else [[]],
+        lengths=lambda n: (n, jnp.minimum(n, 3)),
+    ),
+    "spanning": listing_case(SpanningTree(), (4, 4), 3, spanning_trees),
+    "program": _program_case(),
 }
+# These differ from the others only in a step that comes before or after the shared algorithm.
+VARIANTS = {
+    "labelled projective": labelled_tree_case(True),
+    "bare constituency": listing_case(Constituency(), (5, 5), 9, lambda n: bracketings(0, n - 1)),
+    "bare segmentation": listing_case(Segmentation(), (4, 3, 2), 4, tilings),
+}
+NO_GIBBS = ("matching", "wide matching", "partial matching", "own")
+QUICK = list(CASES)[: list(CASES).index("own") + 1]
 
 
-def cases(*only, without=(), quick=None):
-    """Parametrise over structures. With `quick`, only those run in `make test`."""
+def cases(*only, without=(), quick=QUICK):
+    """Parametrise over structures. Only those in `quick` run in `make test`."""
     names = [name for name in only or CASES if name not in without]
-    marks = {name: [] if quick is None or name in quick else [pytest.mark.wide] for name in names}
-    params = [pytest.param(CASES[name], marks=marks[name], id=name) for name in names]
+    marks = {name: [] if name in quick else [pytest.mark.wide] for name in names}
+    params = [pytest.param((CASES | VARIANTS)[name], marks=marks[name], id=name) for name in names]
     return pytest.mark.parametrize("case", params)
+
+
+def operation(case, name, *arguments):
+    def call(flat, length=None):
+        lengths = None if length is None else case.lengths(length)
+        return getattr(case.structure, name)(case.unflatten(flat), *arguments, lengths)
+
+    return call
 
 
 def wide(*values):

@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 from jax.sharding import Mesh, PartitionSpec
+from scipy.stats import chisquare
 
 from cvljax._io.errors import InputError
 
@@ -51,3 +52,13 @@ def fetched(kind):
         if "could not be fetched" not in str(error):
             raise
         pytest.skip(str(error))
+
+
+def fits(draws, allowed, probs):
+    """Whether draws pass Pearson's test, with the rare outcomes pooled."""
+    seen, counts = np.unique(draws, axis=0, return_counts=True)
+    observed, expected = np.zeros(len(allowed)), probs * len(draws)
+    observed[[allowed.tolist().index(z) for z in seen.tolist()]] = counts
+    order = np.argsort(probs)
+    cells = np.unique(np.maximum(expected[order].cumsum() // 50, 1), return_inverse=True)[1]
+    return chisquare(*(np.bincount(cells, x[order]) for x in (observed, expected))).pvalue > 1e-4

@@ -89,6 +89,17 @@ def as_lengths(lengths: Any, batch: tuple[int, ...], most: int, name: str = "len
     return jnp.clip(array.astype(jnp.int32), 0, most)
 
 
+def as_sizes(lengths: Any, shape: tuple[int, ...], owner: str) -> tuple[Array, Array]:
+    """The real rows and columns of tables of this shape."""
+    if lengths is not None and not (isinstance(lengths, tuple | list) and len(lengths) == 2):
+        raise ValueError(f"lengths must be a pair (rows, columns) for a {owner}.")
+    rows, columns = (None, None) if lengths is None else lengths
+    return (
+        as_lengths(rows, shape[:-2], shape[-2], "lengths[0]"),
+        as_lengths(columns, shape[:-2], shape[-1], "lengths[1]"),
+    )
+
+
 def below(lengths: Array, size: int) -> Array:
     """Shape `(*lengths.shape, size)`: which positions are real."""
     return jnp.arange(size).reshape((1,) * lengths.ndim + (size,)) < lengths[..., None]

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from cvljax._core.arrays import expand_like, is_float
+from cvljax._core.arrays import expand_like, is_float, widen
+from cvljax._core.keys import example_keys, noise
 from cvljax._core.serializing import serializable
+from cvljax._core.sharding import shard_like
 
 
 class Status(enum.IntEnum):
@@ -66,6 +68,15 @@ class Mixture:
     def support_size(self) -> Int[Array, "*batch"]:
         """The number of outcomes with non-zero probability: the calls an expectation makes."""
         return jnp.sum(self.probs != 0, axis=-1)
+
+    def sample(self, key: Array) -> Int[Array, "..."]:
+        """One outcome per example, from one key or one per example; -1 if there is none."""
+        keys, log_p = example_keys(key, self.probs.shape[:-1]), jnp.log(widen(self.probs))
+        keys, log_p = shard_like(keys, log_p, keys.ndim), jax.lax.stop_gradient(log_p)
+        slot = jnp.argmax(log_p + noise(jax.random.gumbel, keys, log_p), axis=-1)
+        drawn = jax.nn.one_hot(slot, log_p.shape[-1], dtype=bool) & (self.probs > 0)
+        chosen = jnp.where(expand_like(drawn, self.outcomes), self.outcomes + 1, 0)
+        return jnp.sum(chosen, axis=keys.ndim, dtype=self.outcomes.dtype) - 1
 
 
 def unless_failed(tree: Any, status: Array) -> Any:

@@ -41,6 +41,19 @@ class Start(NamedTuple):
     """Whether `mean` is the solution, so that `duals` hold every constraint that matters."""
 
 
+class Multipliers(NamedTuple):
+    codes: Array
+    present: Array
+    prices: Array
+
+
+def first_multipliers(polytope: Polytope, duals: Any, length: Array) -> Multipliers:
+    """From the oracle's dual variables."""
+    assert polytope.constraints is not None
+    first = polytope.constraints.first(duals, length)
+    return Multipliers(*(resize(x, whole_tiles(len(x))) for x in first))
+
+
 class _Point(NamedTuple):
     table: Array
     """The scores under the multipliers, less each row's threshold."""
@@ -113,11 +126,17 @@ def _admit(
 
 def solve_dual(polytope: Polytope, loops: Loops, start: Start) -> tuple[Face, Array]:
     """The face, and whether it is the solution's. If not, it is that of `start.mean`."""
+    first = first_multipliers(polytope, start.duals, start.length)
+    point, last, converged = improve(polytope, loops, start._replace(duals=first))
+    return Face(point, last.codes, last.present, start.length), converged
+
+
+def improve(polytope: Polytope, loops: Loops, start: Start) -> tuple[Array, Multipliers, Array]:
+    """The marginals, their multipliers and whether they converged, from `Multipliers` as duals."""
     constraints, length, dtype = polytope.constraints, start.length, start.scores.dtype
     assert constraints is not None
     tol, give = resolution(dtype), compliance(polytope, dtype)
-    first = constraints.first(start.duals, length)
-    codes, present, prices = (resize(x, whole_tiles(len(x))) for x in first)
+    codes, present, prices = start.duals
     equality = indices(len(codes)) < constraints.equalities
 
     def marginals(table: Array) -> Array:
@@ -188,4 +207,4 @@ def solve_dual(polytope: Polytope, loops: Loops, start: Start) -> tuple[Face, Ar
         _State(point, codes, present, prices, ~no, zeros[0], zeros[0], no, jnp.int32(0)),
     )
     found = jnp.where(end.converged, marginals(end.point.table).ravel(), start.mean)
-    return Face(found, end.codes, end.present, length), end.converged
+    return found, Multipliers(end.codes, end.present, end.point.prices), end.converged

@@ -88,7 +88,7 @@ def _run(polytope: Polytope, solver: Solver, has_aux: bool, args: Any) -> Any:
     # Where the target is ignored, nothing differs from it.
     excess = jnp.where(ignored[..., None], 0, mixture.marginals - wanted)
     weights = jnp.broadcast_to(polytope.weights(excess.dtype), excess.shape)
-    loss = _loss(problem.scores, excess, weights * (mixture.marginals + wanted) / 2)
+    loss = regularised_gain(problem.scores, excess, weights * (mixture.marginals + wanted) / 2)
     loss += jnp.where(impossible & ~ignored, jnp.inf, 0)
     invalid = (target.invalid & ~ignored) | (failure == Status.BAD_SCORES.value)
     loss = jnp.where(invalid, jnp.nan, loss).astype(jnp.result_type(*jax.tree.leaves(scores)))
@@ -113,12 +113,13 @@ def _both_sides(
 
 
 @jax.custom_jvp
-def _loss(parts: Array, excess: Array, midpoint: Array) -> Array:
+def regularised_gain(parts: Array, excess: Array, midpoint: Array) -> Array:
+    """How far the objective at the optimum exceeds that at the target, which is `excess` away."""
     return jnp.sum(jnp.where(excess == 0, 0, excess * (parts - midpoint)), axis=-1)
 
 
-@_loss.defjvp
-def _loss_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+@regularised_gain.defjvp
+def _gain_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
     # At the optimum a change of the marginals has no effect. They stay differentiable, though,
     # which gives the Hessian.
-    return keep_rule(_loss)(*primals), jnp.sum(primals[1] * tangents[0], axis=-1)
+    return keep_rule(regularised_gain)(*primals), jnp.sum(primals[1] * tangents[0], axis=-1)

@@ -10,18 +10,19 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, Int
 
 from cvljax._core.arrays import as_float, check_count, widen
+from cvljax._core.keys import noise
 from cvljax._core.loops import Loops
 from cvljax._core.mixture import Mixture
 from cvljax.structures._log_space import finite_or_zero
 from cvljax.structures._polytopes.closed_form import over_classes
 from cvljax.structures._polytopes.indicators import Padded
 from cvljax.structures._polytopes.polytope import Described, Problem, Target, check_integers
-from cvljax.structures._structure import Structure, overrides
-from cvljax.structures._vectors import describe_vector, mask_vector, per_row, real_entries
+from cvljax.structures._structure import overrides
+from cvljax.structures._vectors import Vector, describe_vector, mask_vector, per_row
 
 
 @dataclasses.dataclass(frozen=True)
-class Categorical(Structure):
+class Categorical(Vector):
     """One of K classes. Scores are `(*batch, K)` and an outcome is the class index.
 
     `lengths` keeps each row's first classes only. Ties go to the lower index. A row with no
@@ -34,11 +35,29 @@ class Categorical(Structure):
     """
 
     def _describe(self, scores: Any, lengths: Any) -> Described:
-        kind = Padded if overrides(self, Categorical) else _Simplex
+        kind = Padded if overrides(self) else _Simplex
         return describe_vector(kind, self, scores, lengths)
 
-    def _real_parts(self, scores: Array, lengths: Any) -> Array:
-        return real_entries(scores, lengths)
+    def _cleaned(self, scores: Any, lengths: Any) -> tuple[Array, Array]:
+        scores, bad = super()._cleaned(scores, lengths)
+        return scores - finite_or_zero(lax.stop_gradient(scores).max(-1, keepdims=True)), bad
+
+    def _perturbed(self, keys: Array, scores: Array) -> Array:
+        """Scores whose best outcome is a draw. Large ones would absorb the noise."""
+        return _log_probs(scores) + noise(jax.random.gumbel, keys, scores)
+
+    def _sample(self, keys: Array, scores: Array, lengths: Any) -> Array:
+        return self.to_outcome(self.argmax(self._perturbed(keys, scores)))
+
+    def _indicated(self, outcome: Array, scores: Any, lengths: Any) -> tuple[Array, Array]:
+        return self.to_indicators(outcome, scores), (outcome >= 0) & (outcome < scores.shape[-1])
+
+    def _log_prob(self, scores: Array, parts: Array, lengths: Any, batch: Any) -> Array:
+        return jnp.sum(jnp.where(parts > 0, _log_probs(scores), 0), -1)
+
+    def _entropy(self, scores: Array, lengths: Any, batch: Any) -> Array:
+        log_p = _log_probs(scores)
+        return -jnp.sum(jnp.exp(log_p) * finite_or_zero(log_p), -1)
 
     def _real_entries(self, real_parts: Array) -> Array:
         return real_parts.any(-1)
@@ -107,6 +126,11 @@ class _Simplex(Padded):
     def target(self, outcome: Array, problem: Problem) -> Target:
         check_integers(outcome)
         return super().target(outcome, problem)._replace(invalid=outcome >= self.size)
+
+
+def _log_probs(scores: Array) -> Array:
+    safe, empty = _fill_empty(scores)
+    return jnp.where(empty[..., None], -jnp.inf, jax.nn.log_softmax(safe))
 
 
 def _fill_empty(scores: Array) -> tuple[Array, Array]:

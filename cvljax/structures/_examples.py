@@ -33,11 +33,16 @@ def batch_shape(
     for rank in range(len(shape) - (ndim or 1), -1, -1)[: 1 if ndim else None]:
         try:
             _try_example(argmax, scores, lengths, shape[:rank])
+        except jax.errors.TracerArrayConversionError as error:
+            raise ValueError(
+                "The function gives its scores to NumPy or SciPy, which JAX cannot trace. Wrap "
+                "that call in jax.pure_callback, as in the manual: structures.md, 'A SciPy oracle'."
+            ) from error
         except (TypeError, ValueError, IndexError, AssertionError) as error:
             cause = error
         else:
             return tuple(shape[:rank])
-    raise ValueError(f"The MAP function failed on one example of scores: {cause}") from cause
+    raise ValueError(f"The function failed on one example of scores: {cause}") from cause
 
 
 def _try_example(

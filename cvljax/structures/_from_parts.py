@@ -1,7 +1,6 @@
 """A structure from a MAP function that lists the parts of the best outcome."""
 
 import dataclasses
-import math
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
@@ -13,9 +12,9 @@ from jax import Array
 from cvljax._core.arrays import as_float_tree, is_float
 from cvljax._core.loops import Loops, flat_batch
 from cvljax._core.mixture import Status
-from cvljax.structures._examples import layout, one_example, penalties
+from cvljax.structures._examples import one_example, penalties
 from cvljax.structures._from_map import FromMap, checked_names
-from cvljax.structures._polytopes.indicators import Indicators
+from cvljax.structures._polytopes.parts import Parts, spread
 from cvljax.structures._polytopes.polytope import (
     Best,
     Polytope,
@@ -25,7 +24,6 @@ from cvljax.structures._polytopes.polytope import (
     flatten,
     unflatten,
 )
-from cvljax.structures._polytopes.vertices import Listed
 from cvljax.structures._structure import Structure
 
 
@@ -79,16 +77,14 @@ class FromParts(FromMap):
 
     def _indicators(self, scores: Any, lengths: Any) -> Any:
         outcome, beyond = self._parts(scores, lengths)
-        return unflatten(jnp.where(beyond, jnp.nan, _spread(outcome, scores, 0)), scores, 0)
+        return unflatten(jnp.where(beyond, jnp.nan, spread(outcome, scores, 0)), scores, 0)
 
     def _width(self, scores: Any, lengths: Any, batch: tuple[int, ...]) -> int:
         return len(jax.eval_shape(self._parts, *one_example((scores, lengths), batch))[0])
 
     def _polytope(self, scores: Any, lengths: Any, batch: tuple[int, ...]) -> Polytope:
-        # Unused entries all name one more part, which scores nothing and costs nothing.
-        tree, shapes = layout((scores, jax.ShapeDtypeStruct((*batch, 1), float)), batch)
-        weights = (*penalties(scores, self.unpenalised), 0.0)
-        return _Parts(tree, shapes, weights, self, self._width(scores, lengths, batch))
+        weights = penalties(scores, self.unpenalised)
+        return _Parts.of(scores, batch, weights, self, self._width(scores, lengths, batch))
 
     def to_outcome(self, indicators: Any) -> Array:
         """The parts in ascending order, which need not be that of `fn`."""
@@ -104,49 +100,15 @@ class FromParts(FromMap):
     def to_indicators(self, outcome: Array, scores: Any) -> Any:
         scores = as_float_tree(scores)
         rank = len(self._batch_without_lengths(scores))
-        return unflatten(_spread(jnp.asarray(outcome), scores, rank), scores, rank)
-
-
-def _spread(outcome: Array, scores: Any, batch_rank: int) -> Array:
-    """The flat indicators."""
-    size = sum(math.prod(x.shape[batch_rank:]) for x in jax.tree.leaves(scores))
-    vertex = jnp.where(outcome < 0, size, outcome)
-    return Listed(outcome.shape[-1]).indicators(vertex, jnp.zeros(size + 1))[..., :size]
+        return unflatten(spread(jnp.asarray(outcome), scores, rank), scores, rank)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Parts(Indicators):
-    width: int
-
-    @property
-    def encoding(self) -> Listed:
-        return Listed(self.width)
-
-    @property
-    def real_size(self) -> int:
-        return self.size - 1
-
-    def _vertex(self, outcome: Array) -> Array:
-        return jnp.where(outcome < 0, self.size - 1, outcome).astype(jnp.uint32)
-
-    def _is_empty(self, vertex: Array) -> Array:
-        return jnp.all(vertex == self.size - 1)
-
-    def problem(self, scores: Any, lengths: Any) -> Problem:
-        nothing = jnp.zeros((*self.batch(scores), 1), jax.tree.leaves(scores)[0].dtype)
-        return super().problem((scores, nothing), lengths)
-
+class _Parts(Parts):
     def best(self, loops: Loops, scores: Array, lengths: Any) -> Best:
-        scores = jnp.pad(scores, (0, self.size - len(scores)))
-        outcome, beyond = self.structure._parts(self.unflatten(scores)[0], lengths)
+        outcome, beyond = self.structure._parts(self._shaped(scores), lengths)
         status = jnp.where(beyond, Status.BAD_SCORES.value, Status.EXACT.value)
         return Best(self._vertex(outcome), status.astype(jnp.int32))
-
-    def marginals(self, flat: Array, problem: Problem) -> Any:
-        return self.unflatten(flat)[0]
-
-    def outcomes(self, vertices: Array, problem: Problem) -> Array:
-        return jnp.where(vertices == self.size - 1, -1, vertices.astype(jnp.int32))
 
     def vertices(self, outcomes: Array, problem: Problem) -> tuple[Array, Array]:
         vertices = self._vertex(jnp.where(outcomes < self.size, outcomes, -1))

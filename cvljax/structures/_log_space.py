@@ -3,6 +3,9 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
+CERTAIN = 1e20
+"""Acts as an infinite score, but keeps derivatives finite."""
+
 
 def finite_or_zero(x: Array) -> Array:
     return jnp.where(x == -jnp.inf, 0, x)
@@ -24,3 +27,8 @@ def rescale(x: Array) -> tuple[Array, Array]:
     """`x` less its maximum, and that maximum. It keeps a long recursion's numbers small."""
     peak = lax.stop_gradient(finite_or_zero(jnp.max(x)))
     return x - peak, peak
+
+
+def with_gradient(found: Array, again: Array) -> Array:
+    """A search's own scores, which are in order, with the gradient of the same sums made again."""
+    return found + (again - lax.stop_gradient(again))

@@ -1,4 +1,4 @@
-"""Tag sequences: Viterbi, its k-best form, and the forward algorithm."""
+"""Tag sequences: the forward recursion, and Viterbi tuned for SparseMAP."""
 
 import dataclasses
 import functools
@@ -10,8 +10,11 @@ from jax import Array, lax
 
 from cvljax._core.arrays import as_float, broadcast
 from cvljax._core.loops import Loops, at, indices, larger, put, window
-from cvljax.structures._log_space import finite_or_zero, log_sum, rescale
-from cvljax.structures._tabular import Gibbs, Tables
+from cvljax.structures._gibbs import Gibbs
+from cvljax.structures._log_space import finite_or_zero, rescale
+from cvljax.structures._programs import passes
+from cvljax.structures._programs.recursion import Recursion
+from cvljax.structures._tabular import Tables
 
 _UNROLLED_TAGS = 16
 # Joining halves takes log T steps in place of T, but K times the arithmetic.
@@ -39,16 +42,12 @@ class Sequence(Gibbs):
     def _arrange(self, scores: Any) -> Tables:
         if not isinstance(scores, tuple | list) or len(scores) != 2:
             raise ValueError("scores must be a pair (unary, transition) for a Sequence.")
-        unary, transition = as_float(scores[0], "unary"), as_float(scores[1], "transition")
+        unary = as_float(scores[0], "unary")
         if unary.ndim < 2 or 0 in unary.shape[-2:]:
             raise ValueError(f"unary must have shape (*batch, T, K), not {unary.shape}.")
         *batch, steps, tags = unary.shape
-        shape = (*batch, steps - 1, tags, tags)
-        if transition.shape[-2:] != (tags, tags):
-            raise ValueError(
-                f"transition must have shape {shape[-2:]} or {shape}, not {transition.shape}."
-            )
-        transition = broadcast(transition, shape, "transition").reshape(*shape[:-2], tags * tags)
+        transition = as_transitions(scores[1], tuple(batch), steps, tags)
+        transition = transition.reshape(*batch, steps - 1, tags * tags)
         # Row t holds the moves into step t, so the first row is a blank.
         return unary, jnp.pad(transition, [*[(0, 0)] * len(batch), (1, 0), (0, 0)])
 
@@ -93,31 +92,26 @@ class Sequence(Gibbs):
         return None
 
     def _k_best(self, loops: Loops, tables: Tables, length: Array, k: int) -> tuple[Array, Array]:
+        (unary, _), scores = passes.k_best(self._bound(length), tables, k)
+        return lax.argmax(unary, 2, jnp.int32), scores
+
+    def _program(self, recursion: Recursion, tables: Tables, length: Array) -> Array:
         unary, moves = _square(tables)
 
         def forward(reach: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            # reach[a, r] scores the r-th best path that ends in a; a pointer is a * k + r.
-            extended = step[1].T[:, :, None] + reach[None]
-            best, pointer = lax.top_k(extended.reshape(len(reach), -1), k)
-            return best + step[0][:, None], pointer
+            return rescale(recursion.choose(reach[:, None] + step[1]) + step[0])
 
-        def backward(places: Array, pointers: Array) -> tuple[Array, Array]:
-            return pointers.ravel()[places], places // k
+        reach, scales = recursion.scan(forward, unary[0], (unary[1:], moves[1:]))
+        return recursion.choose(reach) + jnp.sum(scales)
 
-        start = jnp.where(jnp.arange(k)[None] == 0, unary[0][:, None], -jnp.inf)
-        reach, pointers = lax.scan(forward, start, (unary[1:], moves[1:]))
-        scores, places = lax.top_k(reach.ravel(), k)
-        first, rest = lax.scan(backward, places, pointers, reverse=True)
-        return jnp.concatenate([first[None] // k, rest]).T, scores
 
-    def _log_partition(self, tables: Tables, length: Array) -> Array:
-        unary, moves = _square(tables)
-
-        def forward(reach: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
-            return rescale(log_sum(reach[:, None] + step[1]) + step[0])
-
-        reach, scales = lax.scan(forward, unary[0], (unary[1:], moves[1:]))
-        return log_sum(reach) + jnp.sum(scales)
+def as_transitions(scores: Any, batch: tuple[int, ...], steps: int, tags: int) -> Array:
+    transition, shape = as_float(scores, "transition"), (*batch, steps - 1, tags, tags)
+    if transition.shape[-2:] != (tags, tags):
+        raise ValueError(
+            f"transition must have shape {shape[-2:]} or {shape}, not {transition.shape}."
+        )
+    return broadcast(transition, shape, "transition")
 
 
 def _best_by_halves(unary: Array, moves: Array, length: Array) -> Array:

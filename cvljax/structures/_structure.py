@@ -4,7 +4,10 @@ from typing import Any, NoReturn, Protocol
 
 from jax import Array
 
-_OPERATIONS = ("argmax", "marginals", "log_partition", "top_k", "to_outcome", "to_indicators")
+_OPERATIONS = (
+    *("argmax", "marginals", "log_partition", "top_k", "sample", "log_prob", "entropy", "kl"),
+    *("to_outcome", "to_indicators"),
+)
 
 
 class Structure(Protocol):
@@ -40,6 +43,22 @@ class Structure(Protocol):
         """
         unsupported(self, "top_k")
 
+    def sample(self, key: Array, scores: Any, lengths: Any = None) -> Array:
+        """One outcome per example, from the Gibbs distribution."""
+        unsupported(self, "sample")
+
+    def log_prob(self, scores: Any, outcome: Array, lengths: Any = None) -> Array:
+        """The log-probability of one outcome per example."""
+        unsupported(self, "log_prob")
+
+    def entropy(self, scores: Any, lengths: Any = None) -> Array:
+        """The entropy of the Gibbs distribution, in nats."""
+        unsupported(self, "entropy")
+
+    def kl(self, scores: Any, other_scores: Any, lengths: Any = None) -> Array:
+        """The Kullback-Leibler divergence of the first scores' distribution from the others'."""
+        unsupported(self, "kl")
+
     def to_outcome(self, indicators: Any) -> Array:
         """The integer code of the outcome that `indicators` describe."""
         unsupported(self, "to_outcome")
@@ -50,26 +69,29 @@ class Structure(Protocol):
 
 
 def available(structure: object) -> list[str]:
-    """The operations that `structure` implements itself."""
+    """The operations that `structure` implements, and does not just explain the lack of."""
     return [
         name
         for name in _OPERATIONS
         if hasattr(structure, name)
         and getattr(type(structure), name, None) is not getattr(Structure, name)
+        and getattr(getattr(structure, name), "__annotations__", {}).get("return") is not NoReturn
     ]
 
 
-def overrides(structure: object, base: type) -> bool:
-    """Whether a subclass has changed the outcomes, so that the base's fast paths do not hold."""
-    names = ("argmax", "to_outcome", "to_indicators")
-    return any(getattr(type(structure), name) is not getattr(base, name) for name in names)
+def overrides(structure: object) -> bool:
+    """Whether a subclass has changed the outcomes, so that our fast paths do not hold."""
+    kind, names = type(structure), ("argmax", "to_outcome", "to_indicators")
+    base = next(each for each in kind.__mro__ if each.__module__.startswith("cvljax."))
+    return any(getattr(kind, name) is not getattr(base, name) for name in names)
 
 
 def keeps_stale_top_k(structure: object) -> bool:
     """Whether a subclass has changed a built-in structure's `argmax`, and not its `top_k`."""
     kind: Any = type(structure)
     owner: Any = next((base for base in kind.__mro__ if "top_k" in vars(base)), kind)
-    return hasattr(owner, "_describe") and kind.argmax is not owner.argmax
+    built_in = hasattr(owner, "_describe") or hasattr(owner, "_program")
+    return built_in and kind.argmax is not owner.argmax
 
 
 def require(structure: object, operation: str) -> None:

@@ -17,9 +17,10 @@ from jax.typing import ArrayLike
 
 from cvljax._core.arrays import as_lengths, below, check_count, expand_like, is_float, widen
 from cvljax._core.batches import each_example
-from cvljax._core.loops import Loops, flat_batch, indices
+from cvljax._core.loops import Loops, indices
 from cvljax._core.sharding import over_shards
 from cvljax.structures._examples import layout
+from cvljax.structures._log_space import with_gradient
 from cvljax.structures._partition import k_best_by_partition
 from cvljax.structures._polytopes.codes import Codes
 from cvljax.structures._polytopes.indicators import Padded
@@ -81,6 +82,24 @@ class Tabular(Structure):
         """The outcome's options in each table; `width` is that of the first."""
         return (outcome,)
 
+    def _shown(self, options: Array, shape: tuple[int, ...]) -> Array:
+        """The user's form of options in a first table of this shape, where -1 stands for none."""
+        return options
+
+    def _taken(self, outcome: Array, shape: tuple[int, ...]) -> Array:
+        """The inverse of `_shown`. An entry out of range gives an option beyond the table."""
+        return outcome
+
+    def _agreeing(self, outcome: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
+        """Which positions of a target have a label, and the options that agree with it."""
+        options = self._taken(outcome, shape)
+        return options >= 0, jax.nn.one_hot(options, shape[-1], dtype=bool)
+
+    @property
+    def _unpenalised_options(self) -> int:
+        """So many of each position's first options are no parts, and stand for taking none."""
+        return 0
+
     def _sizes(self, lengths: Any, shape: tuple[int, ...]) -> tuple[Array, ArrayLike]:
         """The number of real positions, and of real options in the first table."""
         return as_lengths(lengths, shape[:-2], shape[-2]), shape[-1]
@@ -135,7 +154,7 @@ class Tabular(Structure):
     def _describe(self, scores: Any, lengths: Any) -> Described:
         tables, sizes = self._checked(scores, lengths)
         penalties = (1.0, *[0.0] * (len(tables) - 1))
-        if overrides(self, Tabular):
+        if overrides(self):
             scores = self._restore(tables)
             given = None if lengths is None else self._as_given(*sizes)
             return Described(
@@ -184,7 +203,7 @@ class Tabular(Structure):
         return self._per_example(best, scores, lengths)
 
     def top_k(self, scores: Any, k: int, lengths: Any = None) -> tuple[Array, Array]:
-        """The k best outcomes `(*batch, k, positions)` and their scores, best first."""
+        """The k best outcomes `(*batch, k, ...)` and their scores, best first."""
         check_count(k, "k")
         return self._ranked(scores, k, lengths, by_argmax=False)
 
@@ -199,7 +218,7 @@ class Tabular(Structure):
 
         def solve(first: Array) -> tuple[Array, Array]:
             best = self.argmax(self._restore((first, *tables[1:])), lengths)
-            outcome = jnp.where(indices(len(first)) < length, Tabular.to_outcome(self, best), 0)
+            outcome = jnp.where(indices(len(first)) < length, _chosen(self._arrange(best)[0]), 0)
             return self._scored((first, *tables[1:]), outcome)
 
         return k_best_by_partition(loops, solve, tables[0], length, k)
@@ -207,30 +226,33 @@ class Tabular(Structure):
     def _ranked(self, scores: Any, k: int, lengths: Any, by_argmax: bool) -> tuple[Array, Array]:
         def ranked(prepared: Prepared, dtype: Any) -> tuple[Array, Array]:
             outcomes, best = _top_k(self, prepared, k, by_argmax)
-            return outcomes, best.astype(dtype)
+            return self._shown(outcomes, prepared.tables[0].shape), best.astype(dtype)
 
         result: tuple[Array, Array] = self._per_example(ranked, scores, lengths)
         return result
 
     def to_outcome(self, indicators: Any) -> Array:
         """Each position's option, or -1 where it has none."""
-        chosen = self._arrange(indicators)[0] > 0
-        return jnp.where(chosen.any(-1), jnp.argmax(chosen, -1), -1).astype(jnp.int32)
+        first = self._arrange(indicators)[0]
+        return self._shown(_chosen(first), first.shape)
 
     def to_indicators(self, outcome: ArrayLike, scores: Any) -> Any:
         """The indicators of `outcome`, with none for a negative entry."""
-        tables = self._arrange(scores)
-        return self._restore(self._one_hot(check_outcome(outcome, tables, "outcome"), tables))
+        tables, outcome = self._arrange(scores), jnp.asarray(outcome)
+        shape = tables[0].shape
+        options = jax.ShapeDtypeStruct(shape[-2:-1], jnp.int32)
+        wanted = jax.eval_shape(lambda x: self._shown(x, shape), options).shape
+        if is_float(outcome) or outcome.shape[-len(wanted) :] != wanted:
+            raise ValueError(
+                f"outcome must be integers of shape (*batch, {', '.join(map(str, wanted))}), not "
+                f"{outcome.dtype} of shape {outcome.shape}."
+            )
+        return self._restore(self._one_hot(self._taken(outcome.astype(jnp.int32), shape), tables))
 
 
-def check_outcome(outcome: ArrayLike, tables: Tables, name: str) -> Array:
-    outcome, positions = jnp.asarray(outcome), tables[0].shape[-2]
-    if is_float(outcome) or outcome.shape[-1:] != (positions,):
-        raise ValueError(
-            f"{name} must be integers of shape (*batch, {positions}), not {outcome.dtype} of "
-            f"shape {outcome.shape}."
-        )
-    return outcome.astype(jnp.int32)
+def _chosen(table: Array) -> Array:
+    chosen = table > 0
+    return jnp.where(chosen.any(-1), jnp.argmax(chosen, -1), -1).astype(jnp.int32)
 
 
 def _real_in_first(table: Array, length: Array, width: Array) -> tuple[Array, Array]:
@@ -276,43 +298,8 @@ def _top_k(structure: Tabular, prepared: Prepared, k: int, by_argmax: bool) -> t
         longest=size and max(size, *shape) + 1,
     )
     absent = found == -jnp.inf
-    # The search's own scores are in order; these only lend them their gradient.
     again = structure._score(tuple(t[..., None, :, :] for t in prepared.tables), outcomes)
-    again = jnp.where(absent, 0, again)
-    best = found + prepared.offset[..., None] + (again - lax.stop_gradient(again))
+    best = with_gradient(found + prepared.offset[..., None], jnp.where(absent, 0, again))
     unused = expand_like(absent, outcomes) | ~prepared.real[..., None, :]
     bad = prepared.bad[..., None]
     return jnp.where(unused | bad[..., None], -1, outcomes), jnp.where(bad, jnp.nan, best)
-
-
-class Gibbs(Tabular):
-    """A tabular structure whose partition function is tractable."""
-
-    @abc.abstractmethod
-    def _log_partition(self, tables: Tables, length: Array) -> Array:
-        """For one example. Its gradient must be zero where it is -inf."""
-
-    def log_partition(self, scores: Any, lengths: Any = None) -> Array:
-        """The log of the sum of exp(score); -inf, with zero gradient, if nothing is allowed."""
-
-        def total(prepared: Prepared, dtype: Any) -> Array:
-            found = _over_batch(self, prepared, gradient=False) + prepared.offset
-            return jnp.where(prepared.bad, jnp.nan, found).astype(dtype)
-
-        result: Array = self._per_example(total, scores, lengths)
-        return result
-
-    def marginals(self, scores: Any, lengths: Any = None) -> Any:
-        """Each part's probability under p(z) ~ exp(score(z)); zero if nothing is allowed."""
-
-        def means(prepared: Prepared, dtype: Any) -> Any:
-            return self._finish(_over_batch(self, prepared, gradient=True), prepared, dtype)
-
-        return self._per_example(means, scores, lengths)
-
-
-@functools.partial(jax.jit, static_argnames=("structure", "gradient"))
-def _over_batch(structure: Gibbs, prepared: Prepared, *, gradient: bool) -> Any:
-    fn: Callable[..., Any] = structure._log_partition
-    fn = jax.vmap(jax.grad(fn) if gradient else fn)
-    return flat_batch(lambda args: fn(*args), (prepared.tables, prepared.length), prepared.batch)

@@ -9,6 +9,7 @@ from jax.typing import ArrayLike
 
 from cvljax._core.arrays import as_float, as_lengths, below
 from cvljax._core.sharding import over_shards
+from cvljax.structures._distribution import Batch, Distribution
 from cvljax.structures._examples import layout
 from cvljax.structures._polytopes.indicators import Padded
 from cvljax.structures._polytopes.polytope import Described
@@ -38,6 +39,19 @@ def mask_vector(scores: ArrayLike, lengths: ArrayLike | None) -> Array:
 def per_row(fn: Callable[[Array], Any], scores: Array) -> Any:
     """`fn(scores)`, on each device's own rows."""
     return over_shards(fn, scores, scores.shape[:-1])
+
+
+class Vector(Distribution):
+    def _batched(self, scores: Any, lengths: Any) -> Batch:
+        scores, lengths = _checked(scores, lengths)
+        return Batch(scores, lengths, scores.shape[:-1])
+
+    def _cleaned(self, scores: Any, lengths: Any) -> tuple[Array, Array]:
+        scores = mask_vector(scores, lengths)
+        return jnp.where(jnp.isnan(scores), 0, scores), jnp.isnan(scores[..., 0])
+
+    def _real_parts(self, scores: Array, lengths: Any) -> Array:
+        return real_entries(scores, lengths)
 
 
 def describe_vector(kind: type[Padded], structure: Any, scores: Any, lengths: Any) -> Described:

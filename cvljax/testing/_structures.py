@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Hashable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,6 +21,7 @@ Flat = NDArray[np.float64]
 """One row of parts for each example or outcome."""
 
 _SAMPLES, _TOP = 64, 4
+_DRAWS = 10_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +57,8 @@ def assert_valid_structure(
 
     It draws 64 examples of scores: small, large, tied, all negative and all positive. No answer of
     `argmax` may be beaten by another outcome, also once one of its parts is forbidden with `-inf`.
-    `top_k`, `marginals`, `log_partition` and the conversions are checked if they exist. Padding is
-    not.
+    `top_k`, `marginals`, `log_partition`, `sample` and the conversions are checked if they exist.
+    Padding is not.
 
     Args:
         structure: Your structure, or the result of `from_map`.
@@ -76,7 +77,7 @@ def assert_valid_structure(
     """
     require(isinstance(structure, Hashable), "A structure must be hashable; freeze the dataclass.")
     like = as_float_tree(scores)
-    offered = [name for name in available(structure) if not _refuses(getattr(structure, name))]
+    offered = available(structure)
     require("argmax" in offered, "The structure has no argmax, against which all else is checked.")
     size, rng = flatten(like, ()).size, np.random.default_rng(seed)
     trial = _Trial(structure, like, 1e-4 * np.sqrt(size))
@@ -100,13 +101,10 @@ def assert_valid_structure(
         _check_top_k(trial, rows, known, converts, complete=outcomes is not None)
     if "log_partition" in offered:
         _check_gibbs(trial, rows, known, "marginals" in offered, complete=outcomes is not None)
+    if converts and {"sample", "marginals"} <= set(offered):
+        _check_samples(trial, rng.normal(size=size), seed)
     mixture = sparsemap(trial.shaped(rows[8:24]), structure)
     assert_valid_mixture(mixture, structure if converts else None, atol=trial.atol)
-
-
-def _refuses(method: Any) -> bool:
-    """Whether it exists only to say why the operation does not."""
-    return getattr(method, "__annotations__", {}).get("return") is NoReturn
 
 
 def _check_argmax(trial: _Trial, scores: Flat, known: Flat, claim: str, complete: bool) -> None:
@@ -147,3 +145,12 @@ def _check_gibbs(trial: _Trial, scores: Flat, known: Flat, marginals: bool, comp
         claim = "marginals must be the gradient of log_partition."
         slopes = pull_back(jnp.ones_like(found))[0]
         require_close(trial.structure.marginals(trial.shaped(scores)), slopes, trial.atol, claim)
+
+
+def _check_samples(trial: _Trial, row: Flat, seed: int) -> None:
+    structure, scores = trial.structure, trial.shaped(np.tile(row, (_DRAWS, 1)))
+    drawn = structure.to_indicators(structure.sample(jax.random.key(seed), scores), scores)
+    means = structure.marginals(trial.shaped(np.tile(row, (_SAMPLES, 1))))
+    # Five standard errors, for a part that half of the draws have.
+    found, atol = trial.flat(drawn, _DRAWS).mean(0), 2.5 / np.sqrt(_DRAWS)
+    require_close(found, trial.flat(means, _SAMPLES)[0], atol, "Samples must average to marginals.")

@@ -17,13 +17,13 @@ def optimum(case, scores, parts):
     return scores @ mean - mean @ (case.penalised * mean) / 2, mean
 
 
-@cases("sequence", "budget", "tree", quick=["sequence"])
+@cases("sequence", "budget", "tree", "labelled", quick=["sequence"])
 def test_an_unlabelled_position_takes_its_best_mixture(case):
     scores = normal(0, case.mask(0).size, scale=0.4) + 0.3
     outcomes, parts = case.listed(case.size)
     target = outcomes[len(outcomes) // 2].copy()
-    target[1::2] = -100
-    agree = np.all((outcomes == target) | (target < 0), axis=1)
+    target.reshape(-1)[1::2] = -100
+    agree = ((outcomes == target[None]) | (target[None] < 0)).reshape(len(outcomes), -1).all(1)
     assert 1 < agree.sum() < len(agree)
     loss = jax.value_and_grad(lambda s: sparsemap_loss(case.unflatten(s), target, case.structure))
     value, gradient = jax.jit(loss)(scores)

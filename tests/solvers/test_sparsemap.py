@@ -113,6 +113,7 @@ def objectives(case, solver=DEFAULT):
     [
         *((name, DEFAULT) for name in ("budget", "sequence", "tree", "own")),
         *(wide(name, DEFAULT) for name in ("classes", "bits", "projective", "wide matching")),
+        *((name, DEFAULT) for name in ("labelled", "partial matching", "alignment")),
         ("tree", FrankWolfe(max_steps=9000)),
     ],
 )
@@ -186,7 +187,15 @@ def test_transformations_with_ties_masks_and_mixed_lengths(name, way):
 
 
 @cases(
-    without=("single root", "projective", "bits", "matching"),
+    without=(
+        "single root",
+        "projective",
+        "bits",
+        "matching",
+        "exactly two",
+        "spanning",
+        "alignment",
+    ),
     quick=("sequence", "budget", "classes"),
 )
 def test_the_loss_and_its_gradient(case):
@@ -195,12 +204,12 @@ def test_the_loss_and_its_gradient(case):
     for length in lengths:
         outcomes, parts = case.listed(int(length))
         index = rng.integers(max(len(parts), 1))
-        targets.append(outcomes[index] if len(parts) else -1)
+        targets.append(outcomes[index] if len(parts) else 0 * case.listed(case.size)[0][0] - 1)
         wanted.append(parts[index] if len(parts) else np.zeros(parts.shape[1]))
     targets, wanted = np.array(targets), np.array(wanted)
     targets[0] = -100
-    if case.pads:
-        targets[1:][targets[1:] < 0] = 77
+    if case.padded is None:
+        targets[1:][targets[1:] == -1] = 77
 
     def total(scores):
         loss, mixture = sparsemap_loss(

@@ -24,7 +24,7 @@ def test_nearby_scores_take_a_third_of_the_steps():
     close(warm.marginals, cold.marginals, atol=1e-4)
 
 
-@cases("budget", "sequence", "single root", "wide matching", "own", quick=["sequence"])
+@cases("budget", "sequence", "single root", "wide matching", "own", "alignment", quick=["sequence"])
 def test_a_start_from_other_scores_masks_and_lengths_changes_no_marginal(case):
     @jax.jit
     def solve(scores, length, start=None):

@@ -2,9 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from scipy.optimize import linear_sum_assignment
 
 import cvljax
-from cvljax.structures import BitVector, DependencyTree, Matching, Sequence, from_map
+from cvljax.structures import BitVector, DependencyTree, Matching, Sequence, from_map, from_program
 from tests.cases import is_tree
 from tests.helpers import close
 
@@ -99,6 +100,16 @@ def test_from_map_finds_the_batch_axes_of_matrices():
         (lambda: Sequence().argmax((np.eye(2), np.ones((4, 2, 2)))), "transition has shape"),
         (lambda: BitVector(-1), "budget must be"),
         (lambda: from_map(jnp.argmax).argmax(np.ones(3)), "must return indicators of shape"),
+        (lambda: from_map(linear_sum_assignment).argmax(np.eye(2)), "jax.pure_callback"),
+        (
+            lambda: from_program(lambda r, s: jax.vmap(r.choose)(s).sum(), ndim=2).argmax(
+                np.eye(2)
+            ),
+            "first argument's scan",
+        ),
+        (lambda: TREE.log_prob(np.eye(2), np.zeros(3, int)), "outcome must be integers of shape"),
+        (lambda: TREE.kl(np.eye(2), np.eye(3)), "other_scores must have the shape"),
+        (lambda: Matching().sample(jax.random.key(0), np.eye(2)), "#P-complete"),
         (lambda: from_map(jnp.sign).marginals(np.ones(3)), "has no marginals; it offers argmax"),
     ],
 )

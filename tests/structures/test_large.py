@@ -6,9 +6,10 @@ import networkx as nx
 import numpy as np
 import pytest
 from scipy.optimize import linear_sum_assignment
+from scipy.sparse.csgraph import minimum_spanning_tree
 from scipy.special import logsumexp
 
-from cvljax.structures import BitVector, DependencyTree, Matching, Sequence
+from cvljax.structures import BitVector, DependencyTree, Matching, Sequence, SpanningTree
 from tests.cases import is_tree
 from tests.helpers import close, normal
 
@@ -124,3 +125,22 @@ def test_a_budget_over_many_bits_against_a_polynomial():
     scores = normal(0, 128, scale=3)
     by_count = np.poly(-np.exp(np.float64(scores)))
     close(BitVector(20).log_partition(scores), np.log(by_count[:21].sum()))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("projective", [False, True])
+def test_many_labels_are_the_best_one_and_their_sum(projective):
+    scores, plain = normal(0, 2, 30, 30, 50), DependencyTree(projective)
+    tree = DependencyTree(projective, labelled=True)
+    close(tree.argmax(scores).sum(-1), plain.argmax(scores.max(-1)))
+    close(tree.marginals(scores).sum(-1), plain.marginals(logsumexp(scores, -1)), atol=1e-5)
+
+
+@pytest.mark.wide
+def test_the_best_partial_matching_and_spanning_tree_are_scipys():
+    scores = normal(0, 90, 70) - 2
+    found = Matching(partial=True).argmax(scores)
+    gains = np.maximum(scores, 0)
+    close((scores * found).sum(), gains[linear_sum_assignment(gains, maximize=True)].sum())
+    edges = minimum_spanning_tree(np.triu(9 - scores[:70], 1)).toarray()
+    close(SpanningTree().argmax(scores[:70]), edges > 0)

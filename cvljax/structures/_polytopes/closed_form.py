@@ -30,10 +30,12 @@ def over_classes(scores: Array, bad: Array) -> Mixture:
     return _exact(probs, _along_last(probs), probs, bad)
 
 
-def over_bits(scores: Array, bad: Array, real: Array, budget: int | None) -> Mixture:
-    """For scores with -inf in padding, and a budget below the number of bits."""
-    marginals, binds = _capped(scores, budget)
+def over_bits(scores: Array, bad: Array, real: Array, budget: int | None, spent: bool) -> Mixture:
+    """For scores with -inf in padding, and a budget that can bind, or that must be `spent`."""
+    enough = _total(scores > -jnp.inf) >= (budget if spent else 0)
+    marginals, binds = _capped(jnp.where(enough, scores, 0), budget, spent)
     probs, bits = _systematic(marginals, binds, budget)
+    probs = jnp.where(enough, probs, 0)
     return _exact(probs, jnp.where(real[..., None, :], bits, -1), marginals, bad)
 
 
@@ -46,12 +48,12 @@ def _total(x: Array) -> Array:
     return jnp.sum(x, axis=-1, keepdims=True)
 
 
-def _capped(scores: Array, budget: int | None) -> tuple[Array, Array]:
-    """`clip(scores - tau, 0, 1)` with the least tau >= 0 that keeps to the budget; is tau > 0?"""
+def _capped(scores: Array, budget: int | None, spent: bool) -> tuple[Array, Array]:
+    """`clip(scores - tau, 0, 1)` with the tau nearest 0 that meets the budget, and if it binds."""
     free = _between_0_and_1(scores)
     if not budget:
         return free * (budget is None), jnp.zeros_like(free[..., :1], bool)
-    binds = _total(free) > budget
+    binds = (_total(free) > budget) | spent
     # Then tau is at most 1 below the last score within the budget, which keeps it precise.
     bar = lax.top_k(lax.stop_gradient(scores), budget)[0][..., -1:]
     scores -= jnp.where(binds, bar, 0)

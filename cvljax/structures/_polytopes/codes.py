@@ -11,7 +11,6 @@ from jax import Array, lax
 
 from cvljax._core.arrays import below
 from cvljax._core.loops import Loops
-from cvljax._core.mixture import Status
 from cvljax.structures._polytopes.polytope import (
     Best,
     Constraints,
@@ -20,6 +19,7 @@ from cvljax.structures._polytopes.polytope import (
     Target,
     check_integers,
     flatten,
+    found_if,
 )
 from cvljax.structures._polytopes.vertices import Listed
 
@@ -62,6 +62,11 @@ class Codes(Polytope):
     def constraints(self) -> Constraints | None:
         return self.structure._constraints(*self.shapes[0])
 
+    def weights(self, dtype: Any, parts: int | None = None) -> Array:
+        if not (free := self.structure._unpenalised_options):
+            return super().weights(dtype, parts)
+        return jnp.asarray((np.arange(self.size) % self.shapes[0][1] >= free)[:parts], dtype)
+
     def _real(self, problem: Problem) -> Array:
         return below(problem.lengths, self._positions)
 
@@ -80,8 +85,7 @@ class Codes(Polytope):
 
     def best(self, loops: Loops, scores: Array, lengths: Any) -> Best:
         outcome, duals = self.structure._padded_best(loops, self.unflatten(scores), lengths)
-        status = jnp.where(jnp.any(outcome < 0), Status.INFEASIBLE.value, Status.EXACT.value)
-        return Best(self._vertex(jnp.maximum(outcome, 0)), status.astype(jnp.int32), duals)
+        return Best(self._vertex(jnp.maximum(outcome, 0)), found_if(jnp.all(outcome >= 0)), duals)
 
     def blank_duals(self, dtype: Any) -> Any:
         return self.constraints and self.constraints.blank_duals(dtype)
@@ -93,25 +97,26 @@ class Codes(Polytope):
     def outcomes(self, vertices: Array, problem: Problem) -> Array:
         parts = vertices[..., : self._positions].astype(jnp.int32)
         options = parts - lax.broadcast(self._row_starts[: self._positions], parts.shape[:-1])
-        return jnp.where(self._real(problem)[..., None, :], options, -1)
+        options = jnp.where(self._real(problem)[..., None, :], options, -1)
+        return self.structure._shown(options, self.shapes[0])
 
     def vertices(self, outcomes: Array, problem: Problem) -> tuple[Array, Array]:
         real = self._real(problem)[..., None, :]
-        vertices, known = self._padded(outcomes, real)
+        vertices, known = self._padded(self.structure._taken(outcomes, self.shapes[0]), real)
         return vertices, jnp.all(known == real, axis=-1)
 
     def target(self, outcome: Array, problem: Problem) -> Target:
         check_integers(outcome)
-        real = self._real(problem)
-        vertex, known = self._padded(outcome, real)
-        labelled = real & (outcome >= 0)
+        real, options = self._real(problem), self.structure._taken(outcome, self.shapes[0])
+        vertex, known = self._padded(options, real)
+        labelled, agrees = self.structure._agreeing(outcome, self.shapes[0])
+        labelled &= real
         first, *others = self.unflatten(problem.scores)
-        option = lax.broadcasted_iota(jnp.int32, first.shape, first.ndim - 1)
-        first = jnp.where(labelled[..., None] & (option != outcome[..., None]), -jnp.inf, first)
+        first = jnp.where(labelled[..., None] & ~agrees, -jnp.inf, first)
         return Target(
             indicators=self.encoding.indicators(vertex, problem.scores),
             ignored=~labelled.any(-1),
-            invalid=jnp.any(labelled & ~known, axis=-1),
-            partial=jnp.any(real & ~labelled, axis=-1),
+            invalid=jnp.any(real & (options >= 0) & ~known, axis=-1),
+            partial=jnp.any(real & (options < 0), axis=-1),
             scores=flatten((first, *others), problem.bad.shape),
         )

@@ -17,7 +17,7 @@ from jax import Array
 
 from cvljax._core.arrays import is_float
 from cvljax._core.loops import Loops
-from cvljax._core.mixture import Mixture
+from cvljax._core.mixture import Mixture, Status
 from cvljax.structures._polytopes.vertices import Encoding
 
 HEADROOM = 1 / 32
@@ -39,6 +39,11 @@ class Best(NamedTuple):
     """`EXACT`, `INFEASIBLE` or `BAD_SCORES`."""
     duals: Any = None
     """The oracle's proof, from which `Constraints.first` starts."""
+
+
+def found_if(exists: Array) -> Array:
+    """An oracle's status."""
+    return jnp.where(exists, Status.EXACT.value, Status.INFEASIBLE.value).astype(jnp.int32)
 
 
 class Target(NamedTuple):

@@ -126,6 +126,46 @@ class Cuts:
         return sets, count
 
 
+def by_label(table: Array) -> Array:
+    """Tables `[modifier, head * labels + label]` as `[modifier, head, label]`."""
+    *batch, words, options = table.shape
+    return table.reshape(*batch, words, words, options // words)
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelledCuts:
+    """The same constraints, on each arc's total over its labels."""
+
+    cuts: Cuts
+    labels: int
+    bound: ClassVar[float] = Cuts.bound
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return self.cuts.words, self.cuts.words * self.labels
+
+    @property
+    def equalities(self) -> int:
+        return self.cuts.equalities
+
+    def blank_duals(self, dtype: Any) -> Cycles:
+        return self.cuts.blank_duals(dtype)
+
+    def first(self, duals: Any, length: Array) -> tuple[Array, Array, Array]:
+        return self.cuts.first(duals, length)
+
+    def measure(
+        self, loops: Loops, codes: Array, length: Array, table: Array, wanted: Array
+    ) -> Array:
+        return self.cuts.measure(loops, codes, length, by_label(table).sum(2), wanted)
+
+    def spread(self, loops: Loops, codes: Array, length: Array, amounts: Array) -> Array:
+        return jnp.repeat(self.cuts.spread(loops, codes, length, amounts), self.labels, axis=1)
+
+    def violated(self, loops: Loops, x: Array, length: Array, tol: float) -> tuple[Array, Array]:
+        return self.cuts.violated(loops, by_label(x).sum(2), length, tol)
+
+
 class _Flow(NamedTuple):
     arcs: Array
     """What can still pass from each head to each modifier."""

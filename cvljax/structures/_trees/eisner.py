@@ -23,8 +23,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from cvljax._core.loops import Loops, at, indices, put, window
-from cvljax.structures._log_space import log_add, log_sum
 from cvljax.structures._polytopes.polytope import HEADROOM
+from cvljax.structures._programs.recursion import Recursion
 
 
 class _Charts(NamedTuple):
@@ -93,15 +93,15 @@ def _terms(charts: _Charts, width: Array) -> Array:
     return jnp.where(splits[:, None] < width, terms, -jnp.inf)
 
 
-def log_partition(table: Array, length: Array, single_root: bool) -> Array:
-    """The inside algorithm on `table[modifier, head]`. Its gradient is the outside algorithm."""
+def inside(recursion: Recursion, table: Array, length: Array, single_root: bool) -> Array:
+    """The dynamic program, on `table[modifier, head]`."""
     arcs = _flat_arcs(table)
 
     def step(charts: _Charts, width: Array) -> tuple[_Charts, None]:
-        joined = log_sum(_terms(charts, width))
-        return _fill(charts, arcs, width, joined, single_root, log_add), None
+        joined = recursion.choose(_terms(charts, width))
+        return _fill(charts, arcs, width, joined, single_root, recursion.either), None
 
-    charts, _ = lax.scan(step, _start(table), indices(len(table)) + 1)
+    charts, _ = recursion.scan(step, _start(table), indices(len(table)) + 1)
     return at(charts.seconds[:, len(table) + 1], length)
 
 

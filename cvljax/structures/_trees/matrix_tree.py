@@ -3,6 +3,7 @@
 A determinant of exp(scores) underflows and cancels in float32. Gaussian elimination of the
 Laplacian can instead be read as removing a word and linking its heads to its modifiers, which
 only adds positive numbers, and so works in log space (Grassmann, Taksar and Heyman, 1985).
+`linear_tree` needs no logs and is far faster, so it goes first.
 """
 
 import functools
@@ -12,8 +13,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from cvljax._core.loops import at, first_true, indices
+from cvljax._core.loops import Loops, at, first_true, indices
+from cvljax._core.tracing import keep_rule, varying_axes
 from cvljax.structures._log_space import finite_or_zero, log_add, log_sum, rescale
+from cvljax.structures._trees import linear_tree
 
 
 def _with_root(table: Array) -> tuple[Array, Array]:
@@ -83,14 +86,34 @@ def _marginals(table: Array, single_root: bool) -> tuple[Array, Array]:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _solved(table: Array, single_root: bool) -> tuple[Array, Array]:
+    total, means, holds = linear_tree.solve(table, single_root)
+    loops = Loops(None, varying_axes(table))
+    return loops.only_if(~holds, lambda: _marginals(table, single_root), (total, means))
+
+
+@_solved.defjvp
+def _solved_jvp(single_root: bool, primals: tuple[Array], tangents: tuple[Array]) -> Any:
+    total, means = marginals(primals[0], single_root)
+    moved = jax.jvp(lambda table: _marginals(table, single_root)[1], primals, tangents)[1]
+    return (total, means), (jnp.sum(means * tangents[0]), moved)
+
+
+def marginals(table: Array, single_root: bool) -> tuple[Array, Array]:
+    """The log-partition of `table[modifier, head]` and its gradient, quickly where that is safe."""
+    found: tuple[Array, Array] = keep_rule(_solved, (1,))(table, single_root)
+    return found
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def log_partition(table: Array, single_root: bool) -> Array:
-    """For `table[modifier, head]`."""
-    return _eliminate(table, single_root)[0]
+    """With a rule of its own, so that its gradient does not trace the marginals'."""
+    return marginals(table, single_root)[0]
 
 
 @log_partition.defjvp
 def _log_partition_jvp(
     single_root: bool, primals: tuple[Array], tangents: tuple[Array]
 ) -> tuple[Array, Array]:
-    total, marginals = _marginals(primals[0], single_root)
-    return total, jnp.sum(marginals * tangents[0])
+    total, means = marginals(primals[0], single_root)
+    return total, jnp.sum(means * tangents[0])

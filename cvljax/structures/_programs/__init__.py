@@ -1,0 +1,1 @@
+"""Dynamic programs, and the structures that are nothing more."""
