@@ -8,6 +8,7 @@ from cvljax.latent._estimators.gumbel import Gumbel, STGumbel
 from cvljax.latent._estimators.marginalize import Dense, KSparsemax, SparseMAP, Sparsemax
 from cvljax.latent._estimators.methods import METHODS
 from cvljax.latent._estimators.nvil import NVIL
+from cvljax.latent._estimators.perturb import PerturbAndMAP
 from cvljax.latent._estimators.score_function import SFE, SFEPlus, SumAndSample
 from cvljax.latent._expectation import expectation, log_expectation, map_support
 from cvljax.latent._likelihood import log_likelihood
@@ -22,6 +23,7 @@ __all__ = [
     "Estimator",
     "Gumbel",
     "KSparsemax",
+    "PerturbAndMAP",
     "SFEPlus",
     "STGumbel",
     "SparseMAP",

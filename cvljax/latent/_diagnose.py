@@ -18,14 +18,14 @@ from cvljax.latent._estimate import estimate, init_state
 from cvljax.latent._estimators.estimator import Estimator
 from cvljax.latent._estimators.marginalize import Dense, Marginalizer, SparseMAP, Sparsemax
 from cvljax.latent._estimators.methods import applicable, check_pairing, resolve
-from cvljax.latent._families import MAX_ENUMERATED_BITS
-from cvljax.latent._problem import make_problem
-from cvljax.structures import BitVector, Categorical
+from cvljax.latent._variable import MAX_ENUMERATED_BITS, Variable
+from cvljax.structures import Categorical, Structure
 
 Method = str | Estimator
 
 # A test of the mean needs this many draws that are not the likeliest outcome.
 _ENOUGH = 100
+_MOST_OUTCOMES = 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Diagnosis:
 
     Attributes:
         method: Its label.
-        reference: The method that gives g*: `dense` for all that use the softmax or the sigmoid,
+        reference: The method that gives g*: `dense` for all that use the Gibbs distribution,
             and `sparsemax` or `sparsemap` for the sparse ones.
         norm: |g*|. The next three are relative to it, unless it is zero.
         bias: |mean of g - g*| / |g*|, over the draws.
@@ -59,13 +59,14 @@ class Diagnosis:
 
 
 def diagnose(
-    encode: Callable[[Any, Any], Array],
+    encode: Callable[[Any, Any], Any],
     decode: Callable[[Any, Any, Array], Array],
     params: Any,
     inputs: Any,
     methods: Iterable[Method] | Mapping[str, Method] | None = None,
     *,
-    structure: Categorical | BitVector = Categorical(),  # noqa: B008 (frozen)
+    structure: Structure = Categorical(),  # noqa: B008 (frozen)
+    lengths: Any = None,
     key: Array,
     features: Array | None = None,
     samples: int = 1000,
@@ -79,12 +80,14 @@ def diagnose(
     timed, at full precision.
 
     Args:
-        encode: `(params, inputs) -> scores` of shape `(batch, width)`.
+        encode: `(params, inputs) -> scores`, with one batch axis.
         decode: `(params, one example's inputs, z) -> loss`, like `estimate`'s `fn`.
         params: A pytree of floating-point arrays.
         inputs: A pytree whose leaves have a leading batch axis.
         methods: Names or estimators, or a dictionary of them by label; by default all that apply.
-        structure: Classes, or at most 16 bits, since the exact gradient lists every outcome.
+        structure: The exact gradient lists every outcome. So it may be classes, at most 16 bits,
+            or any structure with `top_k` and at most 1,024 outcomes.
+        lengths: The real size of each padded example.
         key: Fixes all draws.
         features: What a learned baseline sees; by default the probabilities.
         samples: The gradients drawn per method.
@@ -94,18 +97,14 @@ def diagnose(
     check_count(warm_up, "warm_up", minimum=0)
     params, inputs, features = jax.tree.map(jnp.asarray, (params, inputs, features))
     scores = encode(params, inputs)
-    shape = scores.shape
-    if len(shape) != 2:
-        raise ValueError(f"encode must return scores of shape (batch, width), not {shape}.")
-    if isinstance(structure, BitVector) and shape[1] > MAX_ENUMERATED_BITS:
-        raise ValueError(
-            f"The exact gradient lists every outcome, so diagnose takes at most "
-            f"{MAX_ENUMERATED_BITS} bits, not {shape[1]}. Score a few, and fix the rest in decode."
-        )
-    chosen = _labelled(applicable(structure, shape[1]) if methods is None else methods)
+    variable = Variable.of(structure, scores, lengths)
+    limit, chosen = (
+        _outcomes(variable),
+        _labelled(applicable(variable) if methods is None else methods),
+    )
     for estimator in chosen.values():
-        check_pairing(estimator, structure, shape[1])
-    width = shape[1] if features is None else features.shape[-1]
+        check_pairing(estimator, variable)
+    width = (variable.scores if features is None else features).shape[-1]
 
     @functools.partial(jax.jit, static_argnums=0)
     def gradient(estimator: Estimator, operands: Any, state: Any, key: Array) -> Any:
@@ -113,7 +112,7 @@ def diagnose(
 
         def loss(params: Any) -> tuple[Array, Any]:
             fn, scores = functools.partial(decode, params), encode(params, inputs)
-            options: Any = {"structure": structure, "features": features}
+            options: Any = {"structure": structure, "lengths": lengths, "features": features}
             result, new = estimate(fn, scores, inputs, estimator, key=key, state=state, **options)
             return jnp.mean(widen(result.loss)), (new, jnp.mean(result.calls))
 
@@ -123,14 +122,17 @@ def diagnose(
 
     operands, (start, warming, drawing) = (params, inputs, features), jax.random.split(key, 3)
     exact = functools.cache(lambda reference: gradient(reference, operands, (), key)[0])
-    dtypes = [x.dtype for x in [scores, *jax.tree.leaves(params)]]
+    dtypes = [x.dtype for x in jax.tree.leaves((scores, params))]
     coarsest = max(float(jnp.finfo(dtype).eps) for dtype in dtypes)  # type: ignore[no-untyped-call]
     tolerance = max(4 * coarsest, 1e-4)
-    enough = samples * _unlikely_draws(scores, structure) >= _ENOUGH
+    enough = samples * _unlikely_draws(variable, limit) >= _ENOUGH
     found = []
     for label, estimator in chosen.items():
         step = functools.partial(gradient, estimator, operands)
-        state, reference = init_state(estimator, start, width), _reference(estimator, structure)
+        state, reference = (
+            init_state(estimator, start, width),
+            _reference(estimator, variable, limit),
+        )
         for own in jax.random.split(warming, warm_up) if state else ():
             state = step(state, own)[1][0]
         draw = functools.partial(step, state)
@@ -156,12 +158,29 @@ def _labelled(methods: Iterable[Method] | Mapping[str, Method]) -> dict[str, Est
     return {each.name if names.count(each.name) == 1 else repr(each): each for each in estimators}
 
 
-def _reference(estimator: Estimator, structure: Categorical | BitVector) -> Estimator:
+def _outcomes(variable: Variable) -> int | None:
+    """The most that an example has, unless they are classes or bits, which are listed anyway."""
+    width, advice = variable.scores.shape[1], "Score a few parts, and fix the rest in decode."
+    if variable.bits and width > MAX_ENUMERATED_BITS:
+        raise ValueError(
+            f"The exact gradient lists every outcome, so diagnose takes at most "
+            f"{MAX_ENUMERATED_BITS} bits, not {width}. {advice}"
+        )
+    if variable.is_vector:
+        return None
+    for k in (64, _MOST_OUTCOMES):
+        best = variable.structure.top_k(variable.shaped(), k + 1, variable.lengths)[1]
+        if (most := int(jnp.sum(best > -jnp.inf, axis=1).max())) <= k:
+            return max(most, 1)
+    raise ValueError(f"The exact gradient lists every outcome, and there are over {k:,}. {advice}")
+
+
+def _reference(estimator: Estimator, variable: Variable, limit: int | None) -> Estimator:
     if not estimator.sparse:
         # In chunks, so that many outcomes fit in memory.
-        return Dense(chunk_size=1024)
-    own = isinstance(estimator, SparseMAP) and isinstance(structure, BitVector)
-    return SparseMAP() if own else Sparsemax()
+        return Dense(chunk_size=1024, limit=limit)
+    own = isinstance(estimator, SparseMAP) and not isinstance(variable.structure, Categorical)
+    return SparseMAP() if own else Sparsemax(limit=limit)
 
 
 def _dot(a: Any, b: Any) -> Array:
@@ -169,16 +188,21 @@ def _dot(a: Any, b: Any) -> Array:
     return jnp.asarray(sum(jax.tree.leaves(products)))
 
 
-def _unlikely_draws(scores: Array, structure: Categorical | BitVector) -> float:
+def _unlikely_draws(variable: Variable, limit: int | None) -> float:
     """The expected number of examples whose draw is not their likeliest outcome."""
 
     @jax.jit
     def count(scores: Array) -> Array:
-        problem = make_problem(lambda x, z: z, scores, None, type(structure)(), None)
-        log_mode = problem.family.log_prob(problem.family.harden(problem.scores)[:, None])[:, 0]
-        return jnp.sum(jnp.where(problem.real, -jnp.expm1(log_mode), 0))
+        own = variable.with_scores(scores)
+        if limit is None:
+            log_mode = own.log_prob(own.harden(scores)[:, None])[:, 0]
+        else:
+            log_mode = jax.nn.log_softmax(own.structure.top_k(own.shaped(), limit, own.lengths)[1])[
+                :, 0
+            ]
+        return jnp.sum(jnp.where(own.feasible(), -jnp.expm1(log_mode), 0))
 
-    return float(count(scores))
+    return float(count(variable.scores))
 
 
 @jax.jit

@@ -13,7 +13,7 @@ from cvljax.latent._estimators.estimator import Estimate, Estimator
 from cvljax.latent._estimators.methods import check_pairing, resolve
 from cvljax.latent._problem import make_problem
 from cvljax.simplex import entmax_loss, sparsemax_loss
-from cvljax.structures import BitVector, Categorical
+from cvljax.structures import Categorical, Structure
 
 
 def init_state(method: str | Estimator, key: Array, features: int) -> Any:
@@ -22,7 +22,7 @@ def init_state(method: str | Estimator, key: Array, features: int) -> Any:
     Args:
         method: The one that `estimate` will get.
         key: Draws the weights of a learned baseline.
-        features: The width of `estimate`'s `features`, or of the scores if it gets none.
+        features: The width of `estimate`'s `features`, or one example's number of scores.
     """
     check_count(features, "features")
     return resolve(method)._init(key, features)
@@ -30,11 +30,12 @@ def init_state(method: str | Estimator, key: Array, features: int) -> Any:
 
 def estimate(
     fn: Callable[[Any, Array], Any],
-    scores: Float[ArrayLike, "batch width"],
+    scores: Any,
     inputs: Any,
     method: str | Estimator = "sparsemax",
     *,
-    structure: Categorical | BitVector = Categorical(),  # noqa: B008 (frozen)
+    structure: Structure = Categorical(),  # noqa: B008 (frozen)
+    lengths: Any = None,
     key: Array | None = None,
     state: Any = (),
     features: Float[ArrayLike, "batch features"] | None = None,
@@ -51,14 +52,15 @@ def estimate(
     closes over. Only `method` differs between an exact sparse sum and a sampling estimator.
 
     Args:
-        fn: The loss of one example's inputs and one outcome. The outcome is a floating-point
-            vector, one-hot or of bits, which `gumbel` relaxes: use `z @ table`, not an index.
+        fn: The loss of one example's inputs and one outcome. The outcome is floating-point
+            indicators, such as one-hot, which `gumbel` relaxes: use `z @ table`, not an index.
             Accelerators round a product's inputs, unless it has `precision="highest"`.
             It must change no state, and take any random key from `inputs`.
-        scores: One per class or per bit; `-inf` forbids it.
+        scores: The structure's, with one batch axis; `-inf` forbids a part.
         inputs: A pytree whose leaves have a leading batch axis, or `None`.
         method: A name in `METHODS`, or an instance with other settings, like `KSparsemax(k=4)`.
-        structure: `Categorical()` or `BitVector()`.
+        structure: Any structure. If the method does not apply to it, the error names those that do.
+        lengths: The real size of each padded example.
         key: For methods that sample: a new key each step, or one key per example. With the
             latter, an example's draw does not depend on its batch or its device.
         state: From `init_state`, and then from the previous call.
@@ -93,8 +95,8 @@ def estimate(
         return value if has_aux else (value, None)
 
     options: Any = {"features": features, "where": where, "axis_name": axis_name}
-    problem = make_problem(with_aux, scores, inputs, structure, key, **options)
-    check_pairing(estimator, structure, problem.scores.shape[-1])
+    problem = make_problem(with_aux, scores, inputs, structure, key, lengths=lengths, **options)
+    check_pairing(estimator, problem.variable)
     if training:
         _check_state(estimator, state)
         found, state = estimator._train(problem, state)

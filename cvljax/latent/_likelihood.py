@@ -17,16 +17,17 @@ from cvljax.latent._estimators.marginalize import Marginalizer
 from cvljax.latent._estimators.methods import check_pairing, resolve
 from cvljax.latent._expectation import map_support
 from cvljax.latent._problem import Problem, make_problem
-from cvljax.structures import BitVector, Categorical
+from cvljax.structures import Categorical, Structure
 
 
 def log_likelihood(
     log_joint: Callable[[Any, Array], Any],
-    scores: Float[ArrayLike, "batch width"],
+    scores: Any,
     inputs: Any,
     method: str | Estimator = "sparsemax",
     *,
-    structure: Categorical | BitVector = Categorical(),  # noqa: B008 (frozen)
+    structure: Structure = Categorical(),  # noqa: B008 (frozen)
+    lengths: Any = None,
     key: Array,
     samples: int = 1024,
     where: Bool[ArrayLike, " batch"] | None = None,
@@ -54,16 +55,29 @@ def log_likelihood(
     estimator = resolve(method)
     check_count(samples, "samples")
     problem = make_problem(
-        lambda x, z: (log_joint(x, z), None), scores, inputs, structure, key, where=where
+        lambda x, z: (log_joint(x, z), None),
+        scores,
+        inputs,
+        structure,
+        key,
+        lengths=lengths,
+        where=where,
     )
-    check_pairing(estimator, structure, problem.scores.shape[-1])
+    check_pairing(estimator, problem.variable)
+    proposal = problem.variable
+    if not proposal.has_gibbs:
+        raise ValueError(f"log_likelihood needs a Gibbs distribution, which {structure!r} lacks.")
+    if proposal.bits:
+        proposal = dataclasses.replace(
+            proposal, structure=dataclasses.replace(proposal.structure, budget=None)
+        )
     if isinstance(estimator, Marginalizer):
         support = estimator._support(problem)
         flat = jnp.where(problem.scores == -jnp.inf, problem.scores, 0)
-        uniform = dataclasses.replace(problem, family=problem.family._replace(scores=flat))
+        uniform = dataclasses.replace(problem, variable=proposal.with_scores(flat))
         found = jnp.logaddexp(_summed(problem, support), _sampled(uniform, samples, support))
     else:
-        found = _sampled(problem, samples, None)
+        found = _sampled(dataclasses.replace(problem, variable=proposal), samples, None)
     return lax.stop_gradient(problem.finish(found, problem.returned()[0]))
 
 
@@ -77,10 +91,12 @@ def _summed(problem: Problem, support: Mixture) -> Array:
 def _sampled(problem: Problem, samples: int, skipped: Mixture | None) -> Array:
     def log_weight(index: Array) -> Array:
         z = problem.sample(index)
-        weight = (problem.call_each(z)[0] - problem.family.log_prob(z))[:, 0]
+        weight = (problem.call_each(z)[0] - problem.variable.log_prob(z))[:, 0]
         if skipped is None:
             return weight
-        same = skipped.outcomes == problem.structure.to_outcome(z)
+        drawn = problem.variable.structure.to_outcome(problem.variable.shaped(z))
+        # Only the mixture marks its padding.
+        same = (skipped.outcomes == drawn) | (skipped.outcomes < 0) & (drawn <= 0)
         same = jnp.all(same.reshape(*skipped.probs.shape, -1), axis=-1)
         return jnp.where(jnp.any(same & (skipped.probs != 0), axis=-1), -jnp.inf, weight)
 

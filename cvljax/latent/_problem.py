@@ -10,30 +10,27 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from cvljax._core.arrays import (
+    as_float_tree,
     as_mask,
     batch_size,
     expand_like,
     is_float,
-    is_key,
     static_size,
     widen,
 )
+from cvljax._core.keys import as_key, example_keys
 from cvljax._core.sharding import over_slices, shard_like, take
 from cvljax._core.tracing import borrow_if_absent
-from cvljax.latent._families import Bits, Classes, Family
 from cvljax.latent._support import ASSUMED_BATCH
-from cvljax.structures import BitVector, Categorical
-from cvljax.structures._vectors import mask_vector
-
-Vector = Categorical | BitVector
+from cvljax.latent._variable import Variable
+from cvljax.structures import Structure
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     fn: Callable[[Any, Array], Any]
     """The user's function, as `(loss, aux)`."""
-    structure: Vector
-    family: Family
+    variable: Variable
     dtype: Any
     """The type of the user's scores."""
     inputs: Any
@@ -44,7 +41,7 @@ class Problem:
 
     @property
     def scores(self) -> Array:
-        return self.family.scores
+        return self.variable.scores
 
     @property
     def bad(self) -> Array:
@@ -56,9 +53,12 @@ class Problem:
         # Supports tend to one outcome, where a larger chunk would be mostly filler.
         return max(static_size(self.scores.shape[0], ASSUMED_BATCH), 16)
 
+    def _given(self, z: Array) -> Any:
+        return jax.tree.map(lambda x: x.astype(self.dtype), self.variable.shaped(z))
+
     def call(self, x: Any, z: Array) -> tuple[Array, Any]:
         """One decoder call, in working precision. The auxiliary values carry no gradient."""
-        loss, aux = self.fn(x, z.astype(self.dtype))
+        loss, aux = self.fn(x, self._given(z))
         if jax.tree.map(jnp.shape, loss) != () or isinstance(loss, tuple):
             raise ValueError(
                 "fn must return one number for one example and one outcome, or (number, aux) "
@@ -68,7 +68,7 @@ class Problem:
 
     def call_outcome(self, x: Any, outcome: Array) -> tuple[Array, Any]:
         """`call` on an outcome as a `Mixture` holds it."""
-        return self.call(x, self.structure.to_indicators(outcome, self.scores))
+        return self.call(x, self.variable.indicators(outcome))
 
     def call_each(self, z: Array) -> tuple[Array, Any]:
         """`call` on outcomes `(batch, draws, width)`, or on `(draws, width)` for all examples."""
@@ -85,22 +85,15 @@ class Problem:
         """One key per example."""
         if self.key is None:
             raise ValueError("This method draws samples, so it needs key=.")
-        key, batch = jnp.asarray(self.key), self.scores.shape[0]
-        if not is_key(key):
-            if key.dtype != jnp.uint32:
-                raise ValueError(f"key must come from jax.random.key, not be {key.dtype}.")
-            key = jax.random.wrap_key_data(key)
-        if key.shape == ():
-            if self.axis_name is not None:
-                key = jax.random.fold_in(key, lax.axis_index(self.axis_name))
-            key = jax.random.split(key, batch)
-        if key.shape != (batch,):
-            raise ValueError(f"key must be one key or one per example ({batch}), not {key.shape}.")
+        key = as_key(self.key)
+        if key.shape == () and self.axis_name is not None:
+            key = jax.random.fold_in(key, lax.axis_index(self.axis_name))
+        key = example_keys(key, self.scores.shape[:1])
         return jax.vmap(jax.random.fold_in, in_axes=(0, None))(shard_like(key, self.scores), stream)
 
     def sample(self, stream: ArrayLike = 0) -> Array:
         """Shape `(batch, 1, width)`."""
-        return self.family.harden(self.family.perturb(self.keys(stream)))[:, None]
+        return self.variable.sample(self.keys(stream))[:, None]
 
     def counted(self, loss: Array) -> Array:
         """The rows that a state may learn from. A bad one must not spread to the others."""
@@ -122,7 +115,8 @@ class Problem:
         """The shapes and types of `fn`'s `(loss, aux)`."""
 
         def first(inputs: Any, scores: Array) -> Any:
-            return self.fn(*take((inputs, scores.astype(self.dtype)), jnp.int32(0)))
+            x, z = take((inputs, scores), jnp.int32(0))
+            return self.fn(x, self._given(z))
 
         return jax.eval_shape(first, self.inputs, self.scores)
 
@@ -139,38 +133,33 @@ def weighted_sum(weights: Array, tree: Any) -> Any:
 
 def make_problem(
     fn: Callable[[Any, Array], Any],
-    scores: ArrayLike,
+    scores: Any,
     inputs: Any,
-    structure: Vector,
+    structure: Structure,
     key: Array | None,
     *,
+    lengths: Any = None,
     features: ArrayLike | None = None,
     where: ArrayLike | None = None,
     axis_name: Hashable | None = None,
 ) -> Problem:
-    if type(structure) not in (Categorical, BitVector):
-        raise ValueError(
-            f"structure must be Categorical() or BitVector(), not {structure!r}. For any other, "
-            "pass the result of sparsemap or k_sparsemax to expectation."
-        )
-    scores = mask_vector(scores, None)
-    if scores.ndim != 2 or scores.shape[0] == 0:
-        raise ValueError(f"scores must have a non-empty shape (batch, width), not {scores.shape}.")
+    variable = Variable.of(structure, scores, lengths)
+    dtype = jnp.result_type(*jax.tree.leaves(as_float_tree(scores)))
     inputs = jax.tree.map(jnp.asarray, inputs)
-    batch = batch_size(inputs, "inputs", scores.shape[0])
+    batch = batch_size(inputs, "inputs", variable.scores.shape[0])
     real = as_mask(True if where is None else where, (batch,), "where")
-    scores, inputs, real = shard_like((scores, inputs, real), (scores, inputs, real))
-    if isinstance(structure, Categorical):
-        real &= jnp.any(scores != -jnp.inf, axis=-1)
+    given = (variable.scores, variable.lengths, inputs), real, variable.feasible()
+    rows, real, feasible = shard_like(given, given)
+    real &= feasible
 
     # Any filler but a real example could be a point where `fn` is infinite.
-    rows, sound = (widen(scores), inputs), real & ~jnp.isnan(scores[:, 0])
+    sound = real & ~jnp.isnan(rows[0][:, 0])
     spare, found = lax.stop_gradient(take(rows, jnp.argmax(sound))), jnp.any(sound)
     if axis_name is not None and where is not None:
         spare, found = borrow_if_absent((spare, found), found, axis_name)
-    spare = jnp.where(found, spare[0], 0), spare[1]
-    safe, inputs = jax.tree.map(lambda x, y: jnp.where(expand_like(real, x), x, y), rows, spare)
-    family: Family = Classes(safe)
-    if isinstance(structure, BitVector):
-        family = Bits(safe, structure._binding(safe))
-    return Problem(fn, structure, family, scores.dtype, inputs, real, key, features, axis_name)
+    spare = jnp.where(found, spare[0], 0), *spare[1:]
+    safe, lengths, inputs = jax.tree.map(
+        lambda x, y: jnp.where(expand_like(real, x), x, y), rows, spare
+    )
+    variable = dataclasses.replace(variable, scores=safe, lengths=lengths)
+    return Problem(fn, variable, dtype, inputs, real, key, features, axis_name)

@@ -9,14 +9,15 @@ import pytest
 from scipy.special import entr, expit, logsumexp, softmax
 
 from cvljax import latent
-from cvljax.latent._families import Bits
-from cvljax.structures import BitVector, Categorical, DependencyTree
+from cvljax.latent._splits import split
+from cvljax.latent._variable import Variable
+from cvljax.structures import BitVector, Categorical, DependencyTree, Matching
 from tests.helpers import SHARED, SPLIT, close, finite_difference, normal, on_four_devices
 
 KEY = jax.random.key(0)
 SMALL = {name: kind() for name, kind in latent.METHODS.items()} | {"nvil": latent.NVIL((4,))}
 UNBIASED = ["sfe", "sfe-plus", "nvil", "sum-and-sample"]
-RELAXED = ["gumbel", "st-gumbel"]
+RELAXED = ["gumbel", "st-gumbel", "perturb-and-map"]
 SCORES, WEIGHTS = np.float32([0.6, -0.1, 0.3, -1.2]), np.float32([1.0, -1.5, 0.5, 2.0])
 STRUCTURES = pytest.mark.parametrize(
     "structure", [Categorical(), BitVector()], ids=["classes", "bits"]
@@ -131,8 +132,8 @@ def test_sparsemap_centres_bits_like_the_sigmoid_and_a_small_k_is_not_certified(
 @pytest.mark.parametrize("summed", [3, 9])
 def test_the_rest_of_the_bits_is_drawn_in_proportion(summed):
     scores, count = np.float32([0.6, -np.inf, -0.3, 2.0]), 20_000
-    split = jax.jit(lambda s, keys: Bits(s).split(summed, keys))
-    best, used, other, log_rest = split(np.tile(scores, (count, 1)), jax.random.split(KEY, count))
+    apart = jax.jit(lambda s, keys: split(Variable.of(BitVector(), s, None), summed, keys))
+    best, used, other, log_rest = apart(np.tile(scores, (count, 1)), jax.random.split(KEY, count))
     z = outcomes(BitVector())
     probs = np.prod(np.where(z, expit(scores), expit(-scores)), -1)
     probs[np.argsort(-probs)[:summed]] = 0
@@ -370,10 +371,10 @@ def test_label_losses():
             "dense does not apply to 32 bits.* These do: k-sparsemax, sparsemap, sfe, ",
         ),
         (
-            {"method": "gumbel", "structure": BitVector(2)},
-            r"budget of 2.* These do: dense, sparsemax, k-sparsemax, sparsemap\.",
+            {"method": "gumbel", "structure": Matching(), "scores": np.zeros((2, 3, 3))},
+            r"a Matching: it needs the Gibbs.* These do: k-sparsemax, sparsemap, perturb-and-map\.",
         ),
-        ({"structure": DependencyTree()}, "sparsemap or k_sparsemax to expectation"),
+        ({"structure": DependencyTree(), "scores": np.zeros((2, 3, 3))}, "needs a limit="),
         ({"method": "sfe-plus", "key": None}, "needs key"),
         ({"method": "sfe-plus", "key": 0}, "jax.random.key"),
         ({"method": "sfe-plus", "key": jax.random.split(KEY, 3)}, "one per example"),

@@ -133,8 +133,8 @@ def test_methods_that_do_not_apply_are_refused_or_left_out(tmp_path, capsys):
     assert "These do: k-sparsemax" in capsys.readouterr().err
     assert not (tmp_path / "run").exists()
     kept = _applicable([BitVectorVAE(method=method, budget=4) for method in latent.METHODS], None)
-    assert [task.method for task in kept] == ["k-sparsemax", "sparsemap"]
-    assert "Leaving out gumbel" in capsys.readouterr().err
+    assert {task.method for task in kept} == set(latent.METHODS) - {"dense", "sparsemax"}
+    assert "Leaving out dense" in capsys.readouterr().err
 
 
 @pytest.mark.wide

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from cvljax._core.serializing import serializable
 from cvljax.latent._problem import Problem, weighted_sum
+from cvljax.latent._variable import Variable
 
 
 @serializable("cvljax.latent.Estimate")
@@ -43,14 +44,14 @@ class Estimator(abc.ABC):
     name: ClassVar[str]
     """The text that stands for this class with its default settings."""
     sparse: ClassVar[bool] = False
-    """Whether its distribution has exact zeros. The others all use the softmax or the sigmoid."""
+    """Whether its distribution has exact zeros. The others all use the Gibbs distribution."""
 
     def _init(self, key: Array, features: int) -> Any:
         """The state of a new run; empty if the method learns nothing."""
         return ()
 
     @abc.abstractmethod
-    def _refusal(self, width: int, bits: bool, budget: int | None) -> str | None:
+    def _refusal(self, variable: Variable) -> str | None:
         """Why the method does not apply to such a latent variable, if it does not."""
 
     @abc.abstractmethod
@@ -64,10 +65,10 @@ class Estimator(abc.ABC):
 
 @dataclasses.dataclass(frozen=True)
 class Sampler(Estimator):
-    """An estimator that draws from the softmax over classes, or from independent bits."""
+    """An estimator that draws from the Gibbs distribution."""
 
-    def _refusal(self, width: int, bits: bool, budget: int | None) -> str | None:
-        return None if budget is None else "it draws the bits independently"
+    def _refusal(self, variable: Variable) -> str | None:
+        return None if variable.has_gibbs else "it needs the Gibbs distribution"
 
     def _evaluate(self, problem: Problem) -> Estimate:
         return sampled(problem, problem.call_each(problem.sample()))
@@ -80,4 +81,4 @@ def sampled(problem: Problem, values: tuple[Array, Any], weights: Array | None =
         weights = jnp.full((batch, draws), 1 / draws, problem.scores.dtype)
     loss, aux = weighted_sum(weights, values)
     calls = jnp.full(batch, draws, jnp.int32)
-    return Estimate(loss, aux, problem.family.entropy(), calls, jnp.zeros(batch, bool))
+    return Estimate(loss, aux, problem.variable.entropy(), calls, jnp.zeros(batch, bool))

@@ -24,6 +24,8 @@ class Gumbel(Sampler):
     The temperature is `max(floor, temperature * exp(-decay * step))`, renewed every `period`
     steps. A `temperature` below the floor stays as it is. For your own schedule, or to
     learn it, pass a traced `temperature` with `decay=0`.
+
+    Over a structure it gives the marginals of the noisy scores (Paulus et al., 2020).
     """
 
     name: ClassVar[str] = "gumbel"
@@ -46,11 +48,11 @@ class Gumbel(Sampler):
         return soft
 
     def _train(self, problem: Problem, state: Any) -> tuple[Estimate, Annealing]:
-        family, renewed = problem.family, state.steps // self.period * self.period
+        variable, renewed = problem.variable, state.steps // self.period * self.period
         cooled = self.temperature * jnp.exp(-self.decay * renewed.astype(problem.scores.dtype))
         temperature = jnp.maximum(cooled, jnp.minimum(self.floor, self.temperature))
-        perturbed = family.perturb(problem.keys())
-        z = self._outcome(family.soften(perturbed, temperature), family.harden(perturbed))
+        perturbed = variable.perturb(problem.keys())
+        z = self._outcome(variable.soften(perturbed, temperature), variable.harden(perturbed))
         return sampled(problem, problem.call_each(z[:, None])), Annealing(state.steps + 1)
 
 

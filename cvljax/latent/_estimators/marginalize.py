@@ -14,10 +14,11 @@ from cvljax._core.sharding import take
 from cvljax.latent._entropy import entropy
 from cvljax.latent._estimators.estimator import Estimate, Estimator
 from cvljax.latent._expectation import expectation
-from cvljax.latent._families import MAX_ENUMERATED_BITS, Bits
 from cvljax.latent._problem import Problem, weighted_sum
+from cvljax.latent._variable import MAX_ENUMERATED_BITS, Variable
 from cvljax.simplex import sparsemax
 from cvljax.solvers import k_sparsemax, sparsemap
+from cvljax.structures._structure import available
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Marginalizer(Estimator):
     @abc.abstractmethod
     def _mixture(self, problem: Problem) -> Mixture: ...
 
-    def _refusal(self, width: int, bits: bool, budget: int | None) -> str | None:
+    def _refusal(self, variable: Variable) -> str | None:
         return None
 
     def _train(self, problem: Problem, state: Any) -> tuple[Estimate, Any]:
@@ -57,15 +58,31 @@ class Marginalizer(Estimator):
 class _Enumerator(Marginalizer):
     """A mapping of the scores of all outcomes."""
 
+    limit: int | None = dataclasses.field(default=None, kw_only=True)
+    """For other structures than classes and bits: how many outcomes to list, best first. Where
+    there are more, `exact` is false."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.limit is not None:
+            check_count(self.limit, "limit")
+
     @abc.abstractmethod
     def _mapping(self, scores: Array) -> Array: ...
 
-    def _refusal(self, width: int, bits: bool, budget: int | None) -> str | None:
-        too_many = bits and width > MAX_ENUMERATED_BITS
+    def _refusal(self, variable: Variable) -> str | None:
+        if not variable.is_vector:
+            return _without_top_k(variable) or (None if self.limit else "it needs a limit=")
+        too_many = variable.bits and variable.scores.shape[-1] > MAX_ENUMERATED_BITS
         return f"it lists every outcome, up to {MAX_ENUMERATED_BITS} bits" if too_many else None
 
     def _mixture(self, problem: Problem) -> Mixture:
-        codes, scores = problem.family.outcomes()
+        variable = problem.variable
+        if self.limit is not None and not variable.is_vector:
+            found = variable.structure.top_k(variable.shaped(), self.limit + 1, variable.lengths)
+            outcomes, best = (x[:, :-1] for x in found)
+            return Mixture(self._mapping(best), outcomes, None, found[1][:, -1] == -jnp.inf)
+        codes, scores = variable.outcomes()
         outcomes = jnp.broadcast_to(codes, (scores.shape[0], *codes.shape))
         return Mixture(self._mapping(scores), outcomes, None, jnp.ones(scores.shape[0], bool))
 
@@ -90,11 +107,11 @@ class Dense(_Enumerator):
         return jax.nn.softmax(scores)
 
     def _evaluate(self, problem: Problem) -> Estimate:
-        if self.chunk_size is not None:
+        if self.chunk_size is not None or not problem.variable.is_vector:
             return super()._evaluate(problem)
         mixture = self._support(problem)
-        codes, scores = problem.family.outcomes()
-        everything = problem.structure.to_indicators(codes, problem.scores)
+        codes, scores = problem.variable.outcomes()
+        everything = problem.variable.indicators(codes)
         z = everything
         if self.skip_zeros:
             likeliest = take(everything, jnp.argmax(scores, axis=-1))
@@ -126,8 +143,12 @@ class KSparsemax(Marginalizer):
         super().__post_init__()
         check_count(self.k, "k")
 
+    def _refusal(self, variable: Variable) -> str | None:
+        return None if "top_k" in available(variable.structure) else _without_top_k(variable)
+
     def _mixture(self, problem: Problem) -> Mixture:
-        return k_sparsemax(problem.scores, self.k, problem.structure)
+        variable = problem.variable
+        return k_sparsemax(variable.shaped(), self.k, variable.structure, lengths=variable.lengths)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,5 +162,10 @@ class SparseMAP(Marginalizer):
     name: ClassVar[str] = "sparsemap"
 
     def _mixture(self, problem: Problem) -> Mixture:
-        bits = isinstance(problem.family, Bits)
-        return sparsemap((problem.scores + 1) / 2 if bits else problem.scores, problem.structure)
+        variable = problem.variable
+        scores = (problem.scores + 1) / 2 if variable.bits else variable.shaped()
+        return sparsemap(scores, variable.structure, lengths=variable.lengths)
+
+
+def _without_top_k(variable: Variable) -> str | None:
+    return None if variable.has_top_k else "it needs top_k"

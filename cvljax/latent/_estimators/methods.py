@@ -7,11 +7,23 @@ from cvljax.latent._estimators.estimator import Estimator
 from cvljax.latent._estimators.gumbel import Gumbel, STGumbel
 from cvljax.latent._estimators.marginalize import Dense, KSparsemax, SparseMAP, Sparsemax
 from cvljax.latent._estimators.nvil import NVIL
+from cvljax.latent._estimators.perturb import PerturbAndMAP
 from cvljax.latent._estimators.score_function import SFE, SFEPlus, SumAndSample
-from cvljax.latent._problem import Vector
-from cvljax.structures import BitVector
+from cvljax.latent._variable import Variable
 
-_ALL = (Dense, Sparsemax, KSparsemax, SparseMAP, SFE, SFEPlus, NVIL, Gumbel, STGumbel, SumAndSample)
+_ALL = (
+    Dense,
+    Sparsemax,
+    KSparsemax,
+    SparseMAP,
+    SFE,
+    SFEPlus,
+    NVIL,
+    Gumbel,
+    STGumbel,
+    SumAndSample,
+    PerturbAndMAP,
+)
 
 METHODS: Mapping[str, type[Estimator]] = types.MappingProxyType({c.name: c for c in _ALL})
 """Each estimator's class by its name."""
@@ -28,21 +40,15 @@ def resolve(method: str | Estimator) -> Estimator:
     )
 
 
-def _describe(structure: Vector, width: int) -> tuple[int, bool, int | None]:
-    bits = isinstance(structure, BitVector)
-    budget = getattr(structure, "budget", None)
-    return width, bits, budget if budget is not None and budget < width else None
+def applicable(variable: Variable) -> list[str]:
+    return [name for name, kind in METHODS.items() if not kind()._refusal(variable)]
 
 
-def applicable(structure: Vector, width: int) -> list[str]:
-    return [n for n, kind in METHODS.items() if not kind()._refusal(*_describe(structure, width))]
-
-
-def check_pairing(estimator: Estimator, structure: Vector, width: int) -> None:
-    _, bits, budget = described = _describe(structure, width)
-    if reason := estimator._refusal(*described):
-        limit = "" if budget is None else f" with a budget of {budget}"
+def check_pairing(estimator: Estimator, variable: Variable) -> None:
+    if reason := estimator._refusal(variable):
+        kind = type(variable.structure).__name__
+        subject = f"{variable.scores.shape[-1]} bits" if variable.bits else f"a {kind}"
         raise ValueError(
-            f"{estimator.name} does not apply to {width} {'bits' if bits else 'classes'}{limit}: "
-            f"{reason}. These do: {', '.join(applicable(structure, width))}."
+            f"{estimator.name} does not apply to {subject}: {reason}. "
+            f"These do: {', '.join(applicable(variable))}."
         )

@@ -100,7 +100,7 @@ class NVIL(Sampler):
 def _features(problem: Problem, width: int) -> Array:
     if problem.features is None:
         # Not the scores themselves: a mask of -1e9 would swamp the baseline.
-        given = problem.structure.marginals(problem.scores)
+        given = problem.variable.soften(problem.scores, jnp.ones((), problem.scores.dtype))
     else:
         given = as_float(problem.features, "features")
     expected = (problem.scores.shape[0], width)

@@ -11,6 +11,7 @@ from cvljax._core.arrays import check_count
 from cvljax._core.serializing import serializable
 from cvljax.latent._estimators.estimator import Estimate, Sampler, sampled
 from cvljax.latent._problem import Problem
+from cvljax.latent._splits import split
 
 
 def with_score(
@@ -18,7 +19,7 @@ def with_score(
 ) -> tuple[Array, Any]:
     """The same losses, whose gradient gains (loss - baseline) times that of log p(z)."""
     loss, aux = values
-    log_p = problem.family.log_prob(z)
+    log_p = problem.variable.log_prob(z)
     # Zero times an infinite loss would turn it into NaN.
     advantage = jnp.where(jnp.isfinite(loss), loss - lax.stop_gradient(baseline), 0)
     # With the exponential, higher derivatives are unbiased too.
@@ -86,9 +87,9 @@ class SumAndSample(SFE):
         check_count(self.summed, "summed")
 
     def _draw(self, problem: Problem) -> tuple[Array, Array | None]:
-        family = problem.family._replace(scores=lax.stop_gradient(problem.scores))
-        best, used, other, log_rest = family.split(self.summed, problem.keys())
-        weights = [jnp.where(used, jnp.exp(family.log_prob(best)), 0), jnp.exp(log_rest)[:, None]]
+        fixed = problem.variable.with_scores(lax.stop_gradient(problem.scores))
+        best, used, other, log_rest = split(fixed, self.summed, problem.keys())
+        weights = [jnp.where(used, jnp.exp(fixed.log_prob(best)), 0), jnp.exp(log_rest)[:, None]]
         return jnp.concatenate([best, other[:, None]], axis=1), jnp.concatenate(weights, axis=1)
 
 

@@ -68,7 +68,7 @@ class BitVectorVAE(EstimatorSettings):
     bits: int = 32
     """The number of latent bits. dense and sparsemax take at most 16."""
     budget: int | None = None
-    """The most bits that the encoder may switch on. The samplers take none."""
+    """The most bits that the encoder may switch on."""
     hidden: int = 128
     """The width of the encoder and the decoder."""
     evaluated: int | None = 1024

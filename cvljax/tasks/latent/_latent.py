@@ -7,11 +7,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from cvljax import latent
 from cvljax._io.errors import InputError
 from cvljax.latent._estimators.methods import check_pairing
+from cvljax.latent._variable import Variable
 from cvljax.structures import BitVector, Categorical
 from cvljax.tasks._methods import Method
 from cvljax.train import Histogram, Step, Task
@@ -26,7 +28,7 @@ _MOST = 1024
 # An estimator's field, and the setting that gives it.
 _FIELDS = {"k": "k", "summed": "summed", "decay": "temperature_decay"}
 
-Variable = Categorical | BitVector
+Vector = Categorical | BitVector
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -68,16 +70,16 @@ def make_estimator(task: EstimatorSettings) -> latent.Estimator:
     return METHODS[task.method].make(task)
 
 
-def check_variable(task: EstimatorSettings, structure: Variable, width: int) -> None:
+def check_variable(task: EstimatorSettings, structure: Vector, width: int) -> None:
     try:
-        check_pairing(make_estimator(task), structure, width)
+        check_pairing(make_estimator(task), Variable.of(structure, np.zeros((1, width)), None))
     except ValueError as error:
         raise InputError(str(error)) from None
 
 
 def estimate(
     task: EstimatorSettings,
-    structure: Variable,
+    structure: Vector,
     fn: Callable[[Any, Array], tuple[Array, Any]],
     scores: Array,
     inputs: Any,
