@@ -23,7 +23,7 @@ XLA_FLAGS = os.environ.get("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 CORE = re.compile(
-    r"tests/((simplex|structures|solvers|latent|counterfactual|testing)/"
+    r"tests/((simplex|structures|solvers|factors|latent|counterfactual|testing)/"
     r"|test_(core_rules|export|sharding))"
 )
 # The part of the core whose rounding or speed rests on the machine code. The rest composes it.

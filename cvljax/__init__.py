@@ -4,8 +4,9 @@ Importing this package loads the core only: pure functions over arrays. The laye
 trainer and the tasks are in `cvljax.nn`, `cvljax.train` and `cvljax.tasks`.
 """
 
-from cvljax import counterfactual, latent, solvers, structures
+from cvljax import counterfactual, factors, latent, solvers, structures
 from cvljax._core.mixture import Mixture, Status
+from cvljax.factors import lp_sparsemap, lp_sparsemap_loss
 from cvljax.latent import entropy, expectation, log_expectation, map_support
 from cvljax.simplex import (
     entmax,
@@ -28,9 +29,12 @@ __all__ = [
     "entmax_loss",
     "entropy",
     "expectation",
+    "factors",
     "k_sparsemax",
     "latent",
     "log_expectation",
+    "lp_sparsemap",
+    "lp_sparsemap_loss",
     "map_support",
     "normmax",
     "normmax_loss",

@@ -15,7 +15,11 @@ STORED = Path(__file__).with_suffix(".txt")
 
 
 def shown(value):
-    """Without what differs between machines and versions."""
+    """Without what differs between machines and versions, or what a later field would add."""
+    if dataclasses.is_dataclass(value) and not inspect.isclass(value):
+        fields = ((x, getattr(value, x.name)) for x in dataclasses.fields(value))
+        own = (f"{field.name}={shown(x)}" for field, x in fields if x != field.default)
+        return f"{type(value).__name__}({', '.join(own)})"
     return getattr(value, "__name__", None) or re.sub(r" at 0x\w+", "", repr(value))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 import cvljax
 from cvljax import counterfactual as cf
+from cvljax import factors
 from cvljax.structures import BitVector, Categorical, DependencyTree, Matching, Sequence, from_map
 
 
@@ -24,7 +25,10 @@ def uses_everything(scores):
     )
     nvil, key = cvljax.latent.NVIL((2,)), jax.random.key(0)
     options = {"key": key, "state": cvljax.latent.init_state(nvil, key, scores.shape[1])}
+    u = factors.variables(scores.shape[1])
     results = [
+        factors.lp_sparsemap(scores, factors.FactorGraph(u, [factors.Xor(u)])).marginals,
+        DependencyTree().log_prob(square, DependencyTree().sample(key, square)),
         *(
             cvljax.latent.estimate(lambda x, z: z[0], scores, None, method, **options)[0].loss
             for method in (nvil, "dense", "sfe-plus")

@@ -11,7 +11,7 @@ from jax import export
 
 import cvljax
 from cvljax import counterfactual as cf
-from cvljax import latent, simplex, solvers, structures
+from cvljax import factors, latent, simplex, solvers, structures
 from cvljax.structures import BitVector, Categorical, DependencyTree, Matching, Sequence
 from cvljax.structures._structure import available
 from cvljax.testing import assert_correct_gradients
@@ -20,7 +20,7 @@ from tests.helpers import close, normal
 SCORES, TABLE = normal(0, 2, 4), normal(1, 4, 3)
 PUBLIC = {
     getattr(module, name)
-    for module in (cvljax, simplex, structures, solvers, latent, cf)
+    for module in (cvljax, simplex, structures, solvers, factors, latent, cf)
     for name in module.__all__
     if callable(getattr(module, name))
 }
@@ -28,6 +28,8 @@ PUBLIC = {
 ON_THE_HOST = {latent.diagnose, latent.Diagnosis, cf.audit, cf.Estimate, cf.Finding, cf.rival_table}
 NOTHING_TO_RUN = {
     structures.Structure,
+    structures.Recursion,
+    factors.Factor,
     latent.Estimator,
     cvljax.Status,
     cf.Objective,
@@ -36,6 +38,7 @@ NOTHING_TO_RUN = {
 }
 RESULTS = {
     cvljax.Mixture,
+    factors.Relaxation,
     latent.Estimate,
     cf.BetaPosterior,
     cf.Flip,
@@ -106,9 +109,26 @@ def operations(structure, scores, gibbs=True):
     found = [structure.to_indicators(structure.to_outcome(best), scores)]
     if gibbs and "marginals" in offered:
         found += [structure.marginals(scores), structure.log_partition(scores)]
+        drawn = structure.sample(key(), scores)
+        found += [structure.log_prob(scores, drawn), structure.kl(scores, scores)]
     if "top_k" in offered:
         found.append(cvljax.k_sparsemax(scores, 2, structure))
     return found, cvljax.sparsemap(scores, structure)
+
+
+U = factors.variables(4)
+LOGIC = (factors.Xor, factors.Or, factors.AtMostOne, factors.Imply)
+LOGIC += (factors.XorOut, factors.OrOut, factors.AndOut)
+
+
+def every_factor(x):
+    each = [kind(U) for kind in LOGIC] + [factors.Budget(U, 2), factors.Knapsack(U, 2, 1.5)]
+    each += [factors.Pair(U[:2], x[:, 0]), factors.Structured(U.reshape(2, 2), Matching())]
+    return factors.lp_sparsemap_loss(x, 0 * x, factors.FactorGraph(U, each), has_aux=True)
+
+
+def one_factor(x):
+    return factors.lp_sparsemap(x, factors.FactorGraph(U, [factors.Structured(U, BitVector(2))]))
 
 
 def one_class():
@@ -160,6 +180,17 @@ ANY_BATCH = {
         lambda x: operations(DependencyTree(), square(x)),
         lambda x: operations(DependencyTree(projective=True), square(x)),
     ],
+    structures.Constituency: [lambda x: operations(structures.Constituency(), square(x))],
+    structures.Segmentation: [
+        lambda x: operations(structures.Segmentation(), square(x)[..., None])
+    ],
+    structures.MonotoneAlignment: [lambda x: structures.MonotoneAlignment().marginals(square(x))],
+    structures.SpanningTree: [lambda x: structures.SpanningTree().marginals(square(x))],
+    structures.from_program: [
+        lambda x: operations(structures.from_program(lambda r, s: r.choose(s), ndim=1), x)
+    ],
+    factors.lp_sparsemap: [one_factor],
+    factors.lp_sparsemap_loss: [every_factor],
     structures.from_map: [lambda x: operations(structures.from_map(lambda s: s > 0, ndim=1), x)],
     structures.from_parts: [lambda x: one_class().argmax(x)],
     cvljax.k_sparsemax: [lambda x: cvljax.k_sparsemax(x, 2)],
@@ -209,7 +240,9 @@ def reloaded(fn, *args, **options):
 
 
 def test_no_public_name_is_left_out():
-    assert set(CASES) | RESULTS | ON_THE_HOST | NOTHING_TO_RUN == PUBLIC
+    in_graphs = {*LOGIC, factors.Budget, factors.Knapsack, factors.Pair, factors.Structured}
+    in_graphs |= {factors.FactorGraph, factors.variables}
+    assert in_graphs | set(CASES) | RESULTS | ON_THE_HOST | NOTHING_TO_RUN == PUBLIC
 
 
 @pytest.mark.wide
@@ -225,6 +258,7 @@ def test_it_and_its_gradient_lower_for_accelerators(name):
 def test_every_result_survives_serialisation():
     def results(x):
         calls = (cvljax.k_sparsemax, latent.Dense, cf.make_loss, cf.init_state, cf.flip, cf.search)
+        calls += (factors.lp_sparsemap,)
         return [CASES[name][0](x) for name in calls], cf.Prediction(x[:, 0], logits=x)
 
     def kinds(tree):

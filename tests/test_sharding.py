@@ -13,9 +13,17 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import cvljax
 from cvljax import counterfactual as cf
-from cvljax import latent
+from cvljax import factors, latent
 from cvljax._core.sharding import over_shards
-from cvljax.structures import BitVector, Categorical, DependencyTree, Matching, Sequence, from_map
+from cvljax.structures import (
+    BitVector,
+    Categorical,
+    DependencyTree,
+    Matching,
+    MonotoneAlignment,
+    Sequence,
+    from_map,
+)
 from tests.helpers import close, normal
 
 X, W = normal(0, 6, 4), normal(1, 4, 4)
@@ -138,6 +146,16 @@ def solved(structure, scores, lengths):
     return run
 
 
+def draws(w, x):
+    own, found = square(w, x), []
+    for structure, lengths in ((DependencyTree(), LENGTHS), (MonotoneAlignment(), (LENGTHS, 3))):
+        drawn = structure.sample(jax.random.key(0), own, lengths)
+        found += [drawn, structure.log_prob(own, drawn, lengths), structure.entropy(own, lengths)]
+    return found
+
+
+U = factors.variables(3, 3)
+GRAPH = factors.FactorGraph(U, [factors.Xor(U), factors.Or(U.T)])
 LENGTHS = np.array([3, 2, 3, 1, 3, 3])
 STRUCTURES = {
     "classes": (Categorical(), lambda w, x: x @ w, LENGTHS),
@@ -150,6 +168,8 @@ CASES = {
     **{f"oracles of {name}": oracles(*each) for name, each in STRUCTURES.items()},
     **{f"the loss of {name}": solved(*STRUCTURES[name]) for name in ("a budget", "sequences")},
     "sparsemap": lambda w, x: cvljax.sparsemap(square(w, x), DependencyTree()).marginals,
+    "draws": draws,
+    "a factor graph": lambda w, x: factors.lp_sparsemap(square(w, x), GRAPH).marginals,
     "from_map": solved(from_map(lambda s: s > 0), lambda w, x: x @ w, None),
     "sparsemax": lambda w, x: cvljax.sparsemax(x @ w, where=X > -1),
     "wide sparsemax": lambda w, x: cvljax.sparsemax(x @ normal(2, 4, 131)),
