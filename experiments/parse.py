@@ -1,5 +1,6 @@
-"""The parser with the SparseMAP loss and with the CRF's, and a figure of their ambiguity."""
+"""The parser under SparseMAP and the CRF, and with labelled arcs and a valency budget."""
 
+import collections
 import dataclasses
 import json
 from pathlib import Path
@@ -20,12 +21,13 @@ from cvljax.structures import DependencyTree
 from cvljax.tasks import Parse
 from cvljax.tasks.text._arrays import apply_to, parse_columns
 from cvljax.tasks.text._data import make_splits, read
-from cvljax.tasks.text._parse import word_states
+from cvljax.tasks.text._parse import best_parses, word_states
 from cvljax.train._config import stored_task
 from experiments import _table
 from experiments._results import RESULTS
 
 TREES = DependencyTree(single_root=True)
+CORE = ("nsubj", "obj")
 EDGES = (1, 3, 6, 10, 15, 20, 25, 30, 40, 257)
 
 
@@ -40,7 +42,7 @@ def _measure(task: Parse, model: Any, batch: Any) -> dict[str, jax.Array]:
     scores, lengths, found = model.arcs(states), batch["lengths"], {}
     if task.method == "crf":
         marginals = TREES.marginals(scores, lengths)
-        entropy = TREES.log_partition(scores, lengths) - jnp.sum(marginals * scores, axis=(1, 2))
+        entropy = TREES.entropy(scores, lengths)
     else:
         trees = cvljax.sparsemap(scores, TREES, lengths=lengths)
         marginals, entropy = trees.marginals, jax.scipy.special.entr(trees.probs).sum(axis=1)
@@ -49,13 +51,32 @@ def _measure(task: Parse, model: Any, batch: Any) -> dict[str, jax.Array]:
     return {**found, "words": lengths, "effective trees": jnp.exp(entropy), "heads per word": heads}
 
 
+def _opened(run: RunFolder) -> tuple[Parse, train.Trained, list[Any]]:
+    task, info = stored_task(Parse, run), run.info()
+    corpus = read(task, Path(run.config()["data"]["path"]), info, TREEBANK)
+    make_splits(task, corpus)
+    return task, train.Trained(train.load_model(Parse, run.path), info, None), corpus.splits["test"]
+
+
+def _doubled(parses: list[Any]) -> float:
+    def doubles(heads: Any, relations: Any) -> bool:
+        arcs = collections.Counter(zip(heads, (x.split(":")[0] for x in relations), strict=True))
+        return any(count > 1 and name in CORE for (_, name), count in arcs.items())
+
+    return 100 * float(np.mean([doubles(*parse) for parse in parses]))
+
+
+def doubled(runs: list[RunFolder]) -> dict[str, Any]:
+    """The percentage of test sentences in which a head has two subjects or two objects."""
+    opened = list(map(_opened, runs))
+    gold = [(x.sentences[0].heads, x.sentences[0].relations) for x in opened[0][2]]
+    return {"doubled": [_doubled(best_parses(*x)) for x in opened], "doubled, gold": _doubled(gold)}
+
+
 def ambiguity(runs: list[RunFolder]) -> dict[str, Any]:
     """Quartiles over the test sentences of each range of lengths, for the first seed."""
-    task, info = stored_task(Parse, runs[0]), runs[0].info()
-    corpus = read(task, Path(runs[0].config()["data"]["path"]), info, TREEBANK)
-    make_splits(task, corpus)
-    trained = train.Trained(train.load_model(Parse, runs[0].path), info, None)
-    found = apply_to(task, _measure, trained, corpus.splits["test"], parse_columns)
+    task, trained, examples = _opened(runs[0])
+    found = apply_to(task, _measure, trained, examples, parse_columns)
     columns = {name: np.array([row[name] for row in found], float) for name in found[0]}
     ranges = np.digitize(columns["words"], EDGES)
     quartiles = {
@@ -64,14 +85,14 @@ def ambiguity(runs: list[RunFolder]) -> dict[str, Any]:
         ]
         for name, x in columns.items()
     }
-    return {"ambiguity": quartiles}
+    return {"ambiguity": quartiles, **doubled(runs)}
 
 
 @styled()
 def plot(rows: dict[str, Any], path: Path) -> None:
     figure = Figure(figsize=(7.8, 3.1), layout="constrained")
     trees, heads = figure.subplots(1, 2)
-    for index, (method, row) in enumerate(rows.items()):
+    for index, (method, row) in enumerate(x for x in rows.items() if "ambiguity" in x[1]):
         lines = {name: np.array(x) for name, x in row["ambiguity"].items()}
         words = lines.pop("words")[:, 1]
         for name, quartiles in lines.items():
@@ -92,10 +113,13 @@ def plot(rows: dict[str, Any], path: Path) -> None:
 
 
 def main(options: Options) -> None:
-    tasks = (
-        Parse.from_preset(options.preset, method=m, glove=options.glove) for m in Parse.methods
-    )
-    rows = {t.method: _table.Row(t, _table.rates(t.learning_rate), ambiguity) for t in tasks}
+    def row(more: Any, **settings: Any) -> _table.Row:
+        task = Parse.from_preset(options.preset, glove=options.glove, **settings)
+        return _table.Row(task, _table.rates(task.learning_rate), more)
+
+    rows = {method: row(ambiguity, method=method) for method in Parse.methods}
+    rows["labelled"] = row(doubled, labelled_arcs=True)
+    rows["valency"] = row(doubled, valency=CORE)
     _table.run_table("parse", rows, options)
     name = f"parse-{options.preset}"
     plot(json.loads((RESULTS / f"{name}.json").read_text()), options.out / name / "ambiguity.svg")

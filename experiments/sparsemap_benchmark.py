@@ -1,12 +1,11 @@
-"""Time SparseMAP against lp-sparsemap and an earlier commit, and the oracles against SynJax.
+"""Time SparseMAP against lp-sparsemap and an earlier commit.
 
 lp-sparsemap needs Python 3.9, so its timings come from a file: a JSON object with the ms per
-instance for each case of `--write-cases`. Run both on one idle machine. SynJax is left out if it
-is not installed. It exits with status 1 if a target is missed.
+instance for each case of `--write-cases`. Run both on one idle machine. It exits with status 1 if a
+target is missed.
 """
 
 import functools
-import importlib.util
 import json
 import os
 import statistics
@@ -17,14 +16,13 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import cvljax
-from cvljax.structures import DependencyTree, Matching, Sequence, Structure, from_parts
+from cvljax.structures import DependencyTree, Matching, Sequence, Structure
 from experiments._results import RESULTS, save
 from experiments._timing import check_targets, race
 
@@ -128,18 +126,11 @@ def warm_share(name: str) -> float:
     return float(warm.steps.sum() / cold.steps.sum())
 
 
-def labelled_parts(scores: jax.Array) -> tuple[jax.Array, ...]:
-    """As in the manual."""
-    tree = DependencyTree()
-    heads, words = tree.to_outcome(tree.argmax(scores.max(-1))), jnp.arange(len(scores))
-    return heads, words, scores[heads, words].argmax(-1)
-
-
 def time_labels(size: int = 40, batch: int = 8) -> dict[str, float]:
-    """The ms per instance of a user's labelled tree, and of the built-in unlabelled one."""
+    """The ms per instance of a labelled tree, and of an unlabelled one."""
     scores = jnp.float32(np.random.default_rng(0).normal(size=(batch, size, size, size)))
     cases = {
-        "labelled": (from_parts(labelled_parts, ndim=3), scores),
+        "labelled": (DependencyTree(labelled=True), scores),
         "unlabelled": (DependencyTree(), scores[..., 0]),
     }
     solve = jax.jit(cvljax.sparsemap, static_argnums=1)
@@ -147,46 +138,6 @@ def time_labels(size: int = 40, batch: int = 8) -> dict[str, float]:
     if not all(call().exact.all() for call in calls.values()):
         sys.exit("A tree was not solved exactly.")
     return {name: ms / batch for name, ms in race(calls, 7, min).items()}
-
-
-def through_synjax(kind: str, operation: str, scores: Any) -> jax.Array:
-    """SynJax's answer, in our layout."""
-    # SynJax's run-time type checks need an older typeguard than tyro does.
-    with mock.patch("typeguard.typechecked", lambda fn: fn):
-        import synjax
-
-    if kind == "matching":
-        return synjax.AlignmentCRF(scores, alignment_type="non_monotone_one_to_one").argmax()
-    if kind == "sequence":
-        edges = jnp.pad(scores[1], ((0, 0), (1, 0), (0, 0), (0, 0))) + scores[0][:, :, None]
-        return getattr(synjax.LinearChainCRF(edges), operation)().sum(2)
-    with_root = jnp.concatenate([jnp.diagonal(scores, 0, 1, 2)[:, None], scores], axis=1)
-    trees = synjax.SpanningTreeCRF(
-        jnp.pad(with_root, ((0, 0), (0, 0), (1, 0))),
-        directed=True,
-        projective=kind == "projective",
-        single_root_edge=kind == "projective",
-    )
-    arcs = getattr(trees, operation)()[:, :, 1:]
-    return jnp.where(jnp.eye(scores.shape[-1], dtype=bool), arcs[:, :1], arcs[:, 1:])
-
-
-def time_oracles() -> dict[str, Any]:
-    rows = {}
-    for name in ("tree_40_1", "projective_20_1", "sequence_20_1", "matching_20_1"):
-        structure, scores = make_case(name)
-        kind = name.partition("_")[0]
-        for operation in ("argmax",) if kind == "matching" else ("argmax", "marginals"):
-            fns = {"cvljax": getattr(structure, operation)}
-            if importlib.util.find_spec("synjax"):
-                fns["synjax"] = functools.partial(through_synjax, kind, operation)
-            calls = {
-                k: functools.partial(jax.jit(f), jax.device_put(scores)) for k, f in fns.items()
-            }
-            answers = [jax.tree.leaves(call())[0] for call in calls.values()]
-            np.testing.assert_allclose(answers[0], answers[-1], atol=1e-3)
-            rows[f"{name} {operation}"] = {k: ms / BATCH for k, ms in race(calls, 7, min).items()}
-    return rows
 
 
 def main(
@@ -233,7 +184,6 @@ def main(
         "40 words and 40 labels, ms per instance": labels,
         "100 words": time_sparsemap("tree_100_1"),
         "ten times the batch": time_sparsemap("tree_40_1", 10 * BATCH),
-        "oracles, ms per instance": time_oracles(),
     }
     save("sparsemap-benchmark", result)
     return int(not all(target["met"] for target in targets.values()))

@@ -8,6 +8,7 @@ from cvljax.tasks.image._task import ImageClassification
 from cvljax.tasks.latent._bit_vae import BitVectorVAE
 from cvljax.tasks.latent._semisup_vae import SemisupVAE
 from cvljax.tasks.latent._signal_game import SignalGame
+from cvljax.tasks.text._attention_nli import AttentionNLI
 from cvljax.tasks.text._parse import Parse
 from cvljax.tasks.text._sentiment import Sentiment
 from cvljax.tasks.text._tree_dictionary import TreeDictionary
@@ -20,7 +21,7 @@ from cvljax.train import Task
 _ALL = (
     *(VQA, Sentiment, ImageClassification, EQA),
     *(SignalGame, SemisupVAE, BitVectorVAE),
-    *(TreeSentiment, TreeNLI, TreeDictionary, Parse),
+    *(TreeSentiment, TreeNLI, TreeDictionary, Parse, AttentionNLI),
 )
 
 TASKS: Mapping[str, type[Task]] = types.MappingProxyType({task.name: task for task in _ALL})
@@ -30,6 +31,7 @@ __all__ = [
     "EQA",
     "TASKS",
     "VQA",
+    "AttentionNLI",
     "BitVectorVAE",
     "ImageClassification",
     "Parse",

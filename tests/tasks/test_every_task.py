@@ -24,6 +24,7 @@ FILES = {
     "image": "class_folders",
     "tree-sentiment": "texts",
     "tree-nli": "pairs",
+    "attention-nli": "pairs",
     "tree-dictionary": "definitions",
     "parse": "treebank",
     "eqa": "episodes",
@@ -76,16 +77,19 @@ def array_names(name, root):
     return sorted(leaf_name(path) for path, _ in jax.tree_util.tree_leaves_with_path(state.weights))
 
 
-@pytest.mark.parametrize("name", TASKS)
+STORED = json.loads((ROOT / "tests" / "fixtures" / "format-1-arrays.json").read_text())
+
+
+@pytest.mark.parametrize("name", STORED)
 def test_the_arrays_keep_the_names_that_checkpoints_of_format_1_have(name, tmp_path):
-    stored = json.loads((ROOT / "tests" / "fixtures" / "format-1-arrays.json").read_text())
-    assert array_names(name, tmp_path / "data") == stored[name].split()
+    assert array_names(name, tmp_path / "data") == STORED[name].split()
 
 
 # Each task's relative error on a CPU, with a margin of about a half.
 BFLOAT16 = {
     "sentiment": 0.002,
     "tree-nli": 0.002,
+    "attention-nli": 0.05,
     "tree-sentiment": 0.003,
     "bit-vae": 0.004,
     "eqa": 0.02,

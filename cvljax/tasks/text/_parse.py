@@ -5,7 +5,9 @@ import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from flax import nnx
 from jax import Array
@@ -17,21 +19,27 @@ from cvljax.nn._layers import MLP, dropout
 from cvljax.nn._text import BiLSTM, WordVectors
 from cvljax.report import Section
 from cvljax.report._trees import tree_section
-from cvljax.solvers import ActiveSet, sparsemap, sparsemap_loss
-from cvljax.structures import DependencyTree
 from cvljax.tasks._apply import require_few
 from cvljax.tasks._methods import Method, list_methods
 from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text._arrays import CLUES, apply_to, parse_columns
 from cvljax.tasks.text._data import load_parse
 from cvljax.tasks.text._input import Sentences
+from cvljax.tasks.text._parse_decoders import (
+    CRF,
+    Likely,
+    SparseMAP,
+    Valency,
+    read_valency,
+    valency_roles,
+)
 from cvljax.tasks.text._text import Info, TextSettings, check_text, embed, word_vectors
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._task import Rows, as_path, require_positive
 
-_TREES = DependencyTree(single_root=True)
 _CLUE_WIDTH, _REACH = 32, 12
-_SHOWN = 5
+# Below every logit, and yet finite, so that the relations keep their order.
+_RULED_OUT = -1e4
 
 
 class _Encoder(nnx.Module):
@@ -49,6 +57,12 @@ class Parser(nnx.Module):
         self.encoder = _Encoder(task, info, rngs)
         self.arcs = ArcScorer(task.hidden, task.hidden, kind="bilinear", reach=_REACH, rngs=rngs)
         self.relations = MLP([2 * task.hidden, task.hidden // 2, len(info["labels"])], rngs=rngs)
+        # An arc's role is what the structured loss chooses of its relation: nothing, all of it, or
+        # which budget it counts against. A softmax chooses among the relations of one role.
+        self.labelled = METHODS[task.method].make(task).labelled
+        self.roles = tuple(i * self.labelled for i in range(len(info["labels"])))
+        if task.valency and task.method == "sparsemap":
+            self.roles = valency_roles(task.valency, info["labels"])
 
     def name_arcs(self, states: Array, heads: Array) -> Array:
         """The logits of each word's relation to its head."""
@@ -56,53 +70,44 @@ class Parser(nnx.Module):
         from_root = heads == jnp.arange(heads.shape[1])
         return self.relations(jnp.dstack([states, jnp.where(from_root[..., None], 0, above)]))
 
+    def score(self, states: Array) -> Array:
+        """The scores of each arc, and if arcs are labelled, of each of its roles."""
+        if not self.labelled:
+            return self.arcs(states)
+        # The first layer is linear, so it runs once per word and not once per arc.
+        (first, last), none = self.relations.layers, jnp.zeros_like(states)
+        own, above = first(jnp.dstack([states, none])), first(jnp.dstack([none, states]))
+        inner = ~np.eye(states.shape[1], dtype=bool)[None, :, :, None]
+        hidden = own[:, None] + jnp.where(inner, (above - first.bias[...])[:, :, None], 0)
+        logits, roles = last(jax.nn.relu(hidden)), np.array(self.roles)
+        if self.roles != tuple(range(len(roles))):
+            each = (logits[..., roles == role] for role in range(roles.max() + 1))
+            logits = jnp.stack([jax.nn.logsumexp(x, -1) for x in each], -1)
+        return jnp.asarray(self.arcs(states)[..., None] + logits)
 
-@dataclasses.dataclass(frozen=True)
-class _SparseMAP:
-    steps: int
-
-    def loss(
-        self, scores: Array, gold: Array, lengths: Array, training: bool
-    ) -> tuple[Array, Info]:
-        # The flat scores of the first steps have a vast support, and need no exact gradient.
-        capped = ActiveSet(max_steps=self.steps, capacity=self.steps + 1)
-        solver = capped if training else ActiveSet()
-        loss, trees = sparsemap_loss(
-            scores, gold, _TREES, lengths=lengths, solver=solver, has_aux=True
-        )
-        return loss, {
-            "decoder_calls": trees.support_size,
-            "stopped_early": 100.0 * ~trees.exact,
-            # The loss's gradient is the marginals themselves.
-            "inexact_gradient": 100.0 * ~jnp.asarray(trees.exact_marginals),
-        }
-
-    def likely(self, scores: Array, lengths: Array) -> tuple[Array, Array, Array]:
-        trees = sparsemap(scores, _TREES, lengths=lengths)
-        return trees.probs, trees.outcomes, trees.exact
+    def within(self, logits: Array, roles: Array) -> Array:
+        """The logits, with the relations of other roles ruled out."""
+        if not self.labelled:
+            return logits
+        return logits + _RULED_OUT * (roles[..., None] != np.array([[self.roles]]))
 
 
-@dataclasses.dataclass(frozen=True)
-class _CRF:
-    def loss(
-        self, scores: Array, gold: Array, lengths: Array, training: bool
-    ) -> tuple[Array, Info]:
-        wanted = jnp.sum(scores * _TREES.to_indicators(gold, scores), axis=(1, 2))
-        return _TREES.log_partition(scores, lengths) - wanted, {}
-
-    def likely(self, scores: Array, lengths: Array) -> tuple[Array, Array, Array]:
-        heads, totals = _TREES.top_k(scores, _SHOWN, lengths)
-        probs = jnp.exp(totals - _TREES.log_partition(scores, lengths)[:, None])
-        return probs, heads, jnp.ones_like(lengths, bool)
+def _sparse(task: "Parse") -> CRF:
+    if task.valency:
+        return Valency(True, task.solver_steps, tuple(read_valency(task.valency).values()))
+    return SparseMAP(task.labelled_arcs, task.solver_steps)
 
 
-METHODS: dict[str, Method[_SparseMAP | _CRF]] = {
+METHODS: dict[str, Method[CRF]] = {
     "sparsemap": Method(
         "The SparseMAP loss, which gives a few trees all the probability.",
-        lambda task: _SparseMAP(task.solver_steps),
-        ("solver_steps",),
+        _sparse,
+        ("solver_steps", "valency"),
     ),
-    "crf": Method("The log-likelihood under a distribution over all trees.", lambda task: _CRF()),
+    "crf": Method(
+        "The log-likelihood under a distribution over all trees.",
+        lambda task: CRF(task.labelled_arcs),
+    ),
 }
 
 
@@ -136,11 +141,16 @@ class Parse(TextSettings):
     """The depth of the LSTM."""
     solver_steps: int = 20
     """sparsemap: the most steps of the solver in training. Evaluation solves to the end."""
+    labelled_arcs: bool = False
+    """Choose heads and relations together, in place of a tree first and then its relations."""
+    valency: tuple[str, ...] = ()
+    """sparsemap: relations of which a head may have one dependent, such as nsubj obj; or obl=2."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_text(self)
         require_positive(self, "layers", "solver_steps")
+        read_valency(self.valency)
 
     def load(self, path: Location | None, info: Info | None) -> Data:
         return load_parse(self, as_path(path), info)
@@ -200,14 +210,17 @@ def word_states(
 
 def _output(task: Parse, model: Parser, batch: Any, keys: Array | None) -> Output:
     states, batch = word_states(task, model, batch, keys)
-    scores, gold, lengths = model.arcs(states), batch["heads"], batch["lengths"]
-    loss, metrics = METHODS[task.method].make(task).loss(scores, gold, lengths, keys is not None)
-    relations = batch["relations"]
-    logits = model.name_arcs(states, gold)
-    naming = optax.softmax_cross_entropy_with_integer_labels(logits, jnp.maximum(relations, 0))
+    gold, relations, lengths = batch["heads"], batch["relations"], batch["lengths"]
+    scores, logits = model.score(states), model.name_arcs(states, gold)
+    # A relation that training never met has no loss of its own, and takes the model's role.
+    known = jnp.where(relations >= 0, relations, logits.argmax(-1))
+    roles = jnp.where(gold >= 0, jnp.array(model.roles)[known], -1)
+    tree = jnp.stack([gold, roles], axis=-1) if model.labelled else gold
+    loss, metrics = METHODS[task.method].make(task).loss(scores, tree, lengths, keys is not None)
+    naming = optax.softmax_cross_entropy_with_integer_labels(model.within(logits, roles), known)
     loss += jnp.sum(naming, axis=1, where=relations >= 0)
     if keys is None:
-        heads = _TREES.to_outcome(_TREES.argmax(scores, lengths))
+        heads, logits = _decode(task, model, states, scores, lengths)
         attached = (heads == gold) & (gold >= 0)
         labelled = attached & (logits.argmax(-1) == relations)
         for name, right in {"accuracy": attached, "labelled_accuracy": labelled}.items():
@@ -215,16 +228,23 @@ def _output(task: Parse, model: Parser, batch: Any, keys: Array | None) -> Outpu
     return Output(loss, metrics)
 
 
+def _decode(
+    task: Parse, model: Parser, states: Array, scores: Array, lengths: Array
+) -> tuple[Array, Array]:
+    """Each word's head, and the logits of its relation."""
+    tree = METHODS[task.method].make(task).best(scores, lengths)
+    heads, roles = jnp.unstack(tree, axis=-1) if model.labelled else (tree, tree)
+    return heads, model.within(model.name_arcs(states, heads), roles)
+
+
 def _best(task: Parse, model: Parser, batch: Any) -> tuple[Array, Array]:
     states, batch = word_states(task, model, batch)
-    heads = _TREES.to_outcome(_TREES.argmax(model.arcs(states), batch["lengths"]))
-    return heads, model.name_arcs(states, heads)
+    return _decode(task, model, states, model.score(states), batch["lengths"])
 
 
-def _likely(task: Parse, model: Parser, batch: Any) -> tuple[Array, Array, Array]:
-    """Some trees' probabilities, their heads, and whether they are all there are."""
+def _likely(task: Parse, model: Parser, batch: Any) -> Likely:
     states, batch = word_states(task, model, batch)
-    return METHODS[task.method].make(task).likely(model.arcs(states), batch["lengths"])
+    return METHODS[task.method].make(task).likely(model.score(states), batch["lengths"])
 
 
 def best_parses(

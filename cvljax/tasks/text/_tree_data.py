@@ -36,7 +36,7 @@ from cvljax.tasks.text._data import (
     vectors_for,
 )
 from cvljax.tasks.text._parse import Parse, best_parses
-from cvljax.tasks.text._text import Info
+from cvljax.tasks.text._text import Info, TextSettings
 from cvljax.train import Data, Trained, load_model
 from cvljax.train._config import stored_task
 
@@ -81,7 +81,7 @@ def check_parses(task: "TreeSettings", path: Path | None) -> None:
         raise InputError(f"The method parsed needs --parses: {SOURCES}.")
 
 
-def add_parses(task: "TreeSettings", corpus: Corpus, path: Path | None) -> None:
+def add_parses(task: Any, corpus: Corpus, path: Path | None) -> None:
     if task.method == "parsed":
         pooled = [example for split in corpus.splits.values() for example in split]
         parsed = iter(with_parses(pooled, source := Path(task.parses or path or "")))
@@ -111,7 +111,7 @@ def load_tree_sentiment(task: "TreeSentiment", path: Path | None, info: Info | N
     )
 
 
-def load_pairs(task: "TreeSettings", path: Path | None, info: Info | None) -> Data:
+def load_pairs(task: TextSettings, path: Path | None, info: Info | None) -> Data:
     corpus, initial = read(task, path, info, PAIRS), dict[str, Any]()
     corpus.keep(lambda pair: pair.label not in ("-", "-1"), "has no agreed label")
     make_splits(task, corpus)

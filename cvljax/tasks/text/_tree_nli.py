@@ -1,7 +1,7 @@
 """Natural language inference, summed over pairs of latent trees."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
@@ -11,21 +11,14 @@ import optax
 from flax import nnx
 from jax import Array
 
-from cvljax._io.errors import InputError
 from cvljax._io.storage import Location
-from cvljax.audit._cases import Cases, choose_splits, columns_of
-from cvljax.audit._conduct import conduct
-from cvljax.data.text import TOKENIZERS, Example, read_pairs, tokenize
+from cvljax.data.text import Example
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
 from cvljax.report import Section
-from cvljax.report._audit import Audit
-from cvljax.tasks._apply import likeliest
-from cvljax.tasks._data_settings import GroupSettings, selection
-from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
-from cvljax.tasks.text._arrays import group_scores
+from cvljax.tasks.text._pairs import Pairs, PairSettings, pair_row
 from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
     METHODS,
@@ -47,28 +40,10 @@ from cvljax.tasks.text._tree_data import check_parses, load_pairs
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._task import Rows, as_path
 
-_SIDES = ("premise", "hypothesis")
-
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Query(TreeOptions):
-    premise: str | None = None
-    """The first sentence."""
-    hypothesis: str | None = None
-    """The second."""
-    file: Path | None = None
-    """Or a CSV, TSV or JSONL file with those two fields."""
-
-    def examples(self, task: TreeSettings) -> list[Example]:
-        texts, tokenizer = (self.premise, self.hypothesis), TOKENIZERS[task.tokenizer]
-        if self.file is None and None not in texts:
-            sides = zip(texts, _SIDES, strict=True)
-            return [Example(tuple(tokenize(str(t), f"--{side}", tokenizer) for t, side in sides))]
-        if self.file is None or texts != (None, None):
-            raise InputError("Give either --premise with --hypothesis, or --file.")
-        if not (pairs := read_pairs(Path(self.file).expanduser(), tokenizer, selection(task))):
-            raise InputError(f"{self.file} has no sentences.")
-        return pairs
+class Query(Pairs, TreeOptions):
+    pass
 
 
 class _Comparison(nnx.Module):
@@ -108,16 +83,11 @@ def _answer(model: Model, encoding: TreeEncoding) -> Array:
     return _over_pairs(model, encoding)[1]
 
 
-def _row(info: Info, example: Example, answer: Any) -> dict[str, Any]:
-    texts = (sentence.written for sentence in example.sentences)
-    return {**dict(zip(_SIDES, texts, strict=True)), **likeliest(info, answer)}
-
-
-READER = Reader(_judge, _answer, _row)
+READER = Reader(_judge, _answer, pair_row)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeNLI(TreeSettings, GroupSettings):
+class TreeNLI(TreeSettings, PairSettings):
     """Say whether one sentence entails or contradicts another, over the latent trees of both."""
 
     name: ClassVar[str] = "tree-nli"
@@ -169,41 +139,8 @@ class TreeNLI(TreeSettings, GroupSettings):
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         return tree_output(self, READER, model, batch, None)
 
-    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        return accuracy_tables(self, model, splits)
-
-    def score_groups(self, model: Any, split: Any) -> Rows:
-        return group_scores(self, model, split)
-
-    def audit(
-        self,
-        trained: Trained,
-        splits: Mapping[str, Any],
-        *,
-        names: Sequence[str] = (),
-        budget: int | None = None,
-        seed: int = 0,
-    ) -> Audit:
-        chosen = choose_splits(splits, names)
-        pairs = [pair for name in chosen for pair in splits[name].examples]
-        texts = {side: [x.sentences[i].written for x in pairs] for i, side in enumerate(_SIDES)}
-        sentences = {each.written: each for pair in pairs for each in pair.sentences}
-
-        def label(inputs: dict[str, Any]) -> list[str]:
-            asked = [
-                Example((sentences[a], sentences[b])) for a, b in zip(*inputs.values(), strict=True)
-            ]
-            return [row["label"] for row, _ in ask(self, READER, trained, asked)]
-
-        cases = Cases(
-            texts,
-            [[pair.label] for pair in pairs],
-            columns_of([pair.more for pair in pairs], self.group_by),
-            lambda side, rows: [texts[side][row] for row in rows],
-        )
-        # One call, since each would compile for its own lengths.
-        limits: Any = {"batch": 9 * len(pairs), "budget": budget, "seed": seed}
-        return conduct(self.method, label, cases, splits=chosen, **limits)
+    def _answer(self, trained: Trained, pairs: list[Example]) -> Rows:
+        return [row for row, _ in ask(self, READER, trained, pairs)]
 
     def predict(self, trained: Trained, query: Query) -> Rows:
         return predict(self, READER, trained, query)

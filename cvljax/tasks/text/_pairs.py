@@ -1,0 +1,91 @@
+"""What the tasks on a premise and a hypothesis share."""
+
+import abc
+import dataclasses
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from cvljax._io.errors import InputError
+from cvljax.audit._cases import Cases, choose_splits, columns_of
+from cvljax.audit._conduct import conduct
+from cvljax.data.text import TOKENIZERS, Example, read_pairs, tokenize
+from cvljax.report._audit import Audit
+from cvljax.tasks._apply import likeliest
+from cvljax.tasks._data_settings import GroupSettings, selection
+from cvljax.tasks._groups import accuracy_tables
+from cvljax.tasks.text._arrays import group_scores
+from cvljax.tasks.text._text import Info, TextSettings
+from cvljax.train import Trained
+from cvljax.train._task import Rows
+
+_SIDES = ("premise", "hypothesis")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Pairs:
+    premise: str | None = None
+    """The first sentence."""
+    hypothesis: str | None = None
+    """The second."""
+    file: Path | None = None
+    """Or a CSV, TSV or JSONL file with those two fields."""
+
+    def examples(self, task: TextSettings) -> list[Example]:
+        texts, tokenizer = (self.premise, self.hypothesis), TOKENIZERS[task.tokenizer]
+        if self.file is None and None not in texts:
+            sides = zip(texts, _SIDES, strict=True)
+            return [Example(tuple(tokenize(str(t), f"--{side}", tokenizer) for t, side in sides))]
+        if self.file is None or texts != (None, None):
+            raise InputError("Give either --premise with --hypothesis, or --file.")
+        if not (pairs := read_pairs(Path(self.file).expanduser(), tokenizer, selection(task))):
+            raise InputError(f"{self.file} has no sentences.")
+        return pairs
+
+
+def pair_row(info: Info, example: Example, probs: Any) -> dict[str, Any]:
+    texts = (sentence.written for sentence in example.sentences)
+    return {**dict(zip(_SIDES, texts, strict=True)), **likeliest(info, probs)}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class PairSettings(GroupSettings):
+    @abc.abstractmethod
+    def _answer(self, trained: Trained, pairs: list[Example]) -> Rows:
+        """Each pair's row of `predict`."""
+
+    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        return accuracy_tables(self, model, splits)
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        return group_scores(self, model, split)
+
+    def audit(
+        self,
+        trained: Trained,
+        splits: Mapping[str, Any],
+        *,
+        names: Sequence[str] = (),
+        budget: int | None = None,
+        seed: int = 0,
+    ) -> Audit:
+        chosen = choose_splits(splits, names)
+        pairs = [pair for name in chosen for pair in splits[name].examples]
+        texts = {side: [x.sentences[i].written for x in pairs] for i, side in enumerate(_SIDES)}
+        sentences = {each.written: each for pair in pairs for each in pair.sentences}
+
+        def label(inputs: dict[str, Any]) -> list[str]:
+            asked = [
+                Example((sentences[a], sentences[b])) for a, b in zip(*inputs.values(), strict=True)
+            ]
+            return [row["label"] for row in self._answer(trained, asked)]
+
+        cases = Cases(
+            texts,
+            [[pair.label] for pair in pairs],
+            columns_of([pair.more for pair in pairs], self.group_by),
+            lambda side, rows: [texts[side][row] for row in rows],
+        )
+        # One call, since each would compile for its own lengths.
+        limits: Any = {"batch": 9 * len(pairs), "budget": budget, "seed": seed}
+        return conduct(self.method, label, cases, splits=chosen, **limits)
