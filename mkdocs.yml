@@ -15,6 +15,7 @@ nav:
       - estimators.md
       - structures.md
       - sparsemap.md
+      - factors.md
       - trees.md
       - attention.md
       - experts.md
