@@ -22,6 +22,7 @@ from cvljax.tasks import Parse
 from cvljax.tasks.text._arrays import apply_to, parse_columns
 from cvljax.tasks.text._data import make_splits, read
 from cvljax.tasks.text._parse import best_parses, word_states
+from cvljax.tasks.text._valency import valency_roles
 from cvljax.train._config import stored_task
 from experiments import _table
 from experiments._results import RESULTS
@@ -58,19 +59,32 @@ def _opened(run: RunFolder) -> tuple[Parse, train.Trained, list[Any]]:
     return task, train.Trained(train.load_model(Parse, run.path), info, None), corpus.splits["test"]
 
 
-def _doubled(parses: list[Any]) -> float:
+def _figures(parses: list[Any], gold: list[Any]) -> dict[str, float]:
+    """Attachment scores, and the sentences with two subjects or objects of a head; in percent."""
+
     def doubles(heads: Any, relations: Any) -> bool:
         arcs = collections.Counter(zip(heads, (x.split(":")[0] for x in relations), strict=True))
         return any(count > 1 and name in CORE for (_, name), count in arcs.items())
 
-    return 100 * float(np.mean([doubles(*parse) for parse in parses]))
+    heads, relations = (
+        np.concatenate([x[i] for x in parses]) == np.concatenate([x[i] for x in gold])
+        for i in range(2)
+    )
+    found = heads, heads & relations, [doubles(*parse) for parse in parses]
+    names = "unlabelled", "labelled", "doubled"
+    return {name: 100 * float(np.mean(x)) for name, x in zip(names, found, strict=True)}
 
 
-def doubled(runs: list[RunFolder]) -> dict[str, Any]:
-    """The percentage of test sentences in which a head has two subjects or two objects."""
-    opened = list(map(_opened, runs))
-    gold = [(x.sentences[0].heads, x.sentences[0].relations) for x in opened[0][2]]
-    return {"doubled": [_doubled(best_parses(*x)) for x in opened], "doubled, gold": _doubled(gold)}
+def valency(runs: list[RunFolder]) -> dict[str, Any]:
+    """Each seed's test scores from the same weights, without the budgets and with them."""
+    found: dict[str, Any] = {"free": [], "valency": []}
+    for run in runs:
+        task, trained, examples = _opened(run)
+        gold = [(x.sentences[0].heads, x.sentences[0].relations) for x in examples]
+        trained.model.roles = valency_roles(CORE, trained.info["labels"])
+        for name, own in {"free": task, "valency": dataclasses.replace(task, valency=CORE)}.items():
+            found[name].append(_figures(best_parses(own, trained, examples), gold))
+    return {**found, "gold": _figures(gold, gold)}
 
 
 def ambiguity(runs: list[RunFolder]) -> dict[str, Any]:
@@ -85,7 +99,7 @@ def ambiguity(runs: list[RunFolder]) -> dict[str, Any]:
         ]
         for name, x in columns.items()
     }
-    return {"ambiguity": quartiles, **doubled(runs)}
+    return {"ambiguity": quartiles}
 
 
 @styled()
@@ -118,8 +132,7 @@ def main(options: Options) -> None:
         return _table.Row(task, _table.rates(task.learning_rate), more)
 
     rows = {method: row(ambiguity, method=method) for method in Parse.methods}
-    rows["labelled"] = row(doubled, labelled_arcs=True)
-    rows["valency"] = row(doubled, valency=CORE)
+    rows["labelled"] = row(valency, method="crf", labelled_arcs=True)
     _table.run_table("parse", rows, options)
     name = f"parse-{options.preset}"
     plot(json.loads((RESULTS / f"{name}.json").read_text()), options.out / name / "ambiguity.svg")

@@ -14,12 +14,13 @@ from cvljax._core.arrays import epsilon
 from cvljax._core.loops import put, sums
 from cvljax._core.mixture import Status
 from cvljax._core.tracing import vary, varying_axes
+from cvljax.factors._blocks import COARSEST
 from cvljax.factors._network import Network
 
 _REMEMBERED = 5
 # Chosen for the fewest steps on matchings and trees, with scores of every scale from 0.1 to 1e4.
 _OVER_RELAXATION, _PENALTY_SLOPE, _PENALTY_POWER = 1.5, 1.5, 0.7
-_RIDGE, _MASK, _REACH = 1e-5, 1e3, 30
+_RIDGE, _OUTLIER, _REACH = 1e-5, 100, 30
 
 
 class Solution(NamedTuple):
@@ -58,16 +59,21 @@ class _Loop(NamedTuple):
     turn: Array
 
 
-def _masked(network: Network) -> Array:
-    """Scores such as -1e9, which say nothing of the problem's scale."""
-    best = jnp.max(network.scores, axis=0, where=network.allowed, initial=-jnp.inf)
-    return network.scores < -_MASK * (1 + jnp.abs(best))[None]
+def _outliers(scores: Array, allowed: Array) -> Array:
+    """Scores such as -1e9, which hold a variable at one end and are no guide to the others."""
+    best = jnp.max(scores, axis=0, where=allowed, initial=-jnp.inf)
+    low = scores < -_OUTLIER * (1 + jnp.abs(best))[None]
+    logs = jnp.log1p(jnp.abs(scores))
+    usual = jnp.exp(jnp.mean(logs, axis=0, where=allowed & ~low))
+    return low | (jnp.abs(scores) > _OUTLIER * usual[None])
 
 
 def _penalty(scores: Array, counted: Array) -> Array:
     """It grows with the scores, so that the multipliers stay near the size of a marginal."""
-    spread = jnp.std(jnp.where(counted, scores, 0), axis=0, where=counted)
-    return 1 + _PENALTY_SLOPE * jnp.where(counted.any(0), spread, 0) ** _PENALTY_POWER
+    scores = jnp.where(counted, scores, 0)
+    spread = jnp.where(counted.any(0), jnp.std(scores, axis=0, where=counted), 0)
+    # The last term is for a large common offset, which would take the state's digits.
+    return 1 + _PENALTY_SLOPE * spread**_PENALTY_POWER + jnp.abs(scores).max(0) / 1000
 
 
 def _mixture(history: _History, products: Array) -> Array:
@@ -89,7 +95,8 @@ def solve(
     network: Network, start: tuple[Array, Array] | None, max_steps: int, tol: float
 ) -> Solution:
     """`start` holds earlier marginals and multipliers."""
-    scores, linked, masked = network.scores, network.linked, _masked(network)
+    scores, linked = network.scores, network.linked
+    masked = _outliers(scores, network.allowed)
     penalty = _penalty(scores, network.allowed & ~masked)
     degree, givens = network.totals(linked.astype(scores.dtype)), network.scaled(penalty)
     cold = network.copies(scores / jnp.maximum(degree, 1)) / penalty[None]
@@ -121,10 +128,18 @@ def solve(
         pull = network.totals(jnp.where(linked, 2 * z - old.state, 0))
         marginals = (scores + penalty[None] * pull) / (1 + penalty[None] * degree)
         residual = jnp.where(linked, network.copies(marginals) - z, 0)
-        rests = ~counted & (z == 0) & (jnp.abs(residual) < -8 * epsilon(z.dtype) * old.state)
+        noise = 2 * epsilon(z.dtype) * jnp.abs(old.state)
+        # An outlier at its own end has a huge state, whose rounding must not reach the others.
+        away = network.copies(network.totals(linked * jnp.abs(z - (old.state > 0))))
+        rests = (
+            ~counted
+            & (away == 0)
+            & (z == network.copies(scores > 0))
+            & (jnp.abs(residual) < 4 * noise)
+        )
         residual = jnp.where(rests, 0, residual)
         size, error = jnp.sum(residual**2, axis=0), jnp.max(jnp.abs(residual), axis=0)
-        rounding = 2 * epsilon(z.dtype) * largest(old.state)
+        rounding = jnp.minimum(jnp.max(noise, axis=0, where=linked & ~rests, initial=0), COARSEST)
         done = (error <= jnp.maximum(tol, rounding)) & jnp.concatenate(exact).all(0)
         # A plain step never lengthens the residual, so a mixture that does is undone.
         kept = (size <= old.size) | ~old.history.known.any(0)

@@ -18,6 +18,8 @@ from cvljax._core.loops import sums
 from cvljax._core.tracing import vary, varying_axes
 
 _MOST_ROUNDS = 64
+COARSEST = 1e-3
+"""The most that rounding may excuse in a solution that counts as exact."""
 
 
 class Given(NamedTuple):
@@ -112,7 +114,9 @@ class Linear(Kind):
             newton,
             vary(start, varying_axes(start)),
         )
-        return _clip(x - price[None] * costs), price, ~open_
+        z = _clip(x - price[None] * costs)
+        spent, size = sums(costs * z, costs * jnp.ceil(z))
+        return z, price, ~open_ & (jnp.abs(spent - total) <= COARSEST * size)
 
     def near(self, given: Given, x: Array, memory: Array) -> tuple[Array, Array]:
         costs = _costs(given, x)

@@ -15,7 +15,8 @@ from numpy.typing import NDArray
 from cvljax._core.arrays import as_float, broadcast, check_range
 from cvljax.factors._blocks import Bounds, Given, Kind, Linear, Pairwise, constant
 from cvljax.factors._structured import ByConstraints, ByOracle
-from cvljax.structures import Structure
+from cvljax.solvers import ActiveSet
+from cvljax.structures import Sequence, Structure
 from cvljax.structures._examples import per_example
 from cvljax.structures._polytopes.indicators import describe
 
@@ -49,6 +50,8 @@ class Factor(abc.ABC):
     def __post_init__(self) -> None:
         if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self.variables)):
             raise ValueError("A factor's variables must be static: index them with NumPy, not jnp.")
+        if isinstance(self.variables, list | tuple) and len(set(map(np.shape, self.variables))) > 1:
+            raise ValueError("A list of variables must have one shape. Join them with np.hstack.")
         literals = np.asarray(self.variables)
         if not np.issubdtype(literals.dtype, np.integer) or not literals.ndim or not literals.size:
             raise ValueError(
@@ -87,6 +90,7 @@ def _linear(
 def _setting(
     value: ArrayLike, name: str, batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any
 ) -> Array:
+    value = jnp.asarray(value) if isinstance(value, list | tuple) else value
     check_range(value, name, 0)
     return broadcast(constant(as_float(value, name)).astype(dtype), batch + shape, name)
 
@@ -169,7 +173,9 @@ class Budget(Factor):
     def _pieces(self, batch: tuple[int, ...], dtype: Any) -> list[Piece]:
         budget = _setting(self.budget, "budget", batch, self.variables.shape[:-1], dtype)
         most = budget.reshape(*batch, len(self._rows))
-        return [_linear(self._rows, batch, dtype, (0, most), self._costs(batch, dtype))]
+        costs = self._costs(batch, dtype)
+        most = jnp.floor(most) if costs is None else most
+        return [_linear(self._rows, batch, dtype, (0, most), costs)]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -224,11 +230,21 @@ class Structured(Factor):
         structure: Any structure with `argmax`.
         transition: For a `Sequence` or a `Segmentation`, the second of its scores.
         lengths: The structure's own. They broadcast over the batch axes and the factors' axes.
+        solver: For the factor's own problem. By default non-projective trees and matchings use
+            their constraints, and no mixture. `ActiveSet()` is quicker for large, sharp scores.
     """
 
     structure: Structure
     transition: ArrayLike | None = None
     lengths: Any = dataclasses.field(default=None, kw_only=True)
+    solver: ActiveSet | None = dataclasses.field(default=None, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.transition is None and isinstance(self.structure, Sequence):
+            raise ValueError("A Sequence needs transition=, its second scores.")
+        if self.transition is not None and np.ndim(self.transition) < 2:
+            raise ValueError("transition must have shape (..., K, K). Give lengths= by name.")
 
     def _shapes(self) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...], bool]:
         """The factors' axes, each array's shape for one factor, and if constraints are known."""
@@ -238,7 +254,7 @@ class Structured(Factor):
             scores: Any = first
             if self.transition is not None:
                 scores = first, jnp.zeros(np.shape(self.transition)[-2:])
-            lengths = jax.tree.map(lambda _: 0, self.lengths, is_leaf=lambda x: isinstance(x, list))
+            lengths = jax.tree.map(_extreme, self.lengths, is_leaf=lambda x: isinstance(x, list))
             polytope, described, _ = describe(self.structure, scores, lengths)
             many = polytope.batch(described)
             parts = jax.tree.leaves(
@@ -268,5 +284,13 @@ class Structured(Factor):
             lambda x: broadcast(x, batch + many, "lengths").reshape(leading),
             per_example(self.lengths, ()),
         )
-        kind = (ByConstraints if constrained else ByOracle)(self.structure, shapes)
+        way = ByConstraints if constrained and self.solver is None else ByOracle
+        kind = way(self.structure, shapes, self.solver or ActiveSet())
         return [Piece(kind, self.variables.reshape(leading[-1], -1), Given(lengths, scores))]
+
+
+def _extreme(lengths: Any) -> Any:
+    """One static length that is out of range if any is, so that the structure checks them all."""
+    if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(lengths)):
+        return 0
+    return min(np.min(lengths, initial=0), 0) or np.max(lengths, initial=0)

@@ -44,6 +44,8 @@ class FactorGraph:
     factors: Iterable[Factor]
 
     def __post_init__(self) -> None:
+        if isinstance(self.factors, Factor):
+            raise ValueError("factors must be a list, even of one factor.")
         object.__setattr__(self, "factors", tuple(self.factors))
         numbers = np.ravel(self.variables)
         if not np.ndim(self.variables) or not np.array_equal(numbers, np.arange(numbers.size)):

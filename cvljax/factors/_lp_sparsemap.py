@@ -83,7 +83,7 @@ def lp_sparsemap(
         start: An earlier result for the same graph and shapes. It gets no gradient.
         max_steps: The most steps.
         tol: The `residual` at which to stop; by default 2e-6, or 1e-11 in float64. Scores in the
-            thousands leave fewer digits, and the solver then stops at their rounding error.
+            thousands leave fewer digits, and it then stops at their rounding error, up to 1e-3.
 
     Examples:
         >>> from cvljax.factors import AtMostOne, Xor, variables

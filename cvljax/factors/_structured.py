@@ -31,6 +31,7 @@ class ByOracle(Kind):
     structure: Any
     shapes: tuple[tuple[int, ...], ...]
     """Those of the variables and, if it has any, of the structure's further scores."""
+    solver: ActiveSet
 
     def _scores(self, given: Given, x: Array) -> Any:
         pairs = zip((x, given.scores), self.shapes, strict=False)
@@ -54,14 +55,16 @@ class ByOracle(Kind):
         polytope, problem = self._problem(given, x)
         # A bad example costs nothing.
         skipped = problem._replace(bad=problem.bad | ~wanted[None])
-        mixture = solve(polytope, ActiveSet(), skipped, start)[0]
+        mixture = solve(polytope, self.solver, skipped, start)[0]
         return dataclasses.replace(
             mixture, marginals=polytope.marginals(mixture.marginals, problem)
         )
 
     def start(self, given: Given, x: Array) -> tuple[Any, Array, Array]:
         lengths = jax.tree.map(_examples_first, given.settings)
-        first = sparsemap(self._scores(given, x), self.structure, lengths=lengths)
+        first = sparsemap(
+            self._scores(given, x), self.structure, lengths=lengths, solver=self.solver
+        )
         failures = (first.status == code.value for code in (Status.INFEASIBLE, Status.BAD_SCORES))
         return (first.outcomes, first.probs), *failures  # type: ignore[return-value]
 

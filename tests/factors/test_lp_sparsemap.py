@@ -145,6 +145,15 @@ def test_a_finite_mask_leaves_the_other_scores_their_digits(mask):
     close(found.marginals, sparsemap(np.where(off, -np.inf, scores), Matching()).marginals, 1e-4)
 
 
+def test_huge_scores_give_the_solution_or_say_that_they_do_not():
+    scores = np.tile(drawn(GRAPHS["matching"])[0][2], (6, 1, 1))
+    scores[0], scores[1], scores[2] = -1e9, 1e6, scores[2] + 100
+    scores[3, 0, 0], scores[4, 0, 0], scores[5, 0] = 1e6, 1e9, -1e9
+    found = lp_sparsemap(scores, MATCHING)
+    assert found.converged.tolist() == [True] * 5 + [False]
+    close(found.marginals[:5], sparsemap(scores[:5], Matching()).marginals, atol=2e-4)
+
+
 def test_a_loose_relaxation_is_not_integral():
     # No two of three may be on, yet each can be half on.
     u = f.variables(3)
@@ -168,13 +177,20 @@ def test_transformations_with_a_traced_budget(mapped):
     )
 
 
-U = f.variables(2, 2)
+U, TREE = f.variables(2, 2), DependencyTree()
 
 
 @pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: f.Xor(np.ones(2)), "entries of factors.variables"),
+        (lambda: f.Xor([U[0], U[1, 0]]), "one shape"),
+        (lambda: f.Structured(U, TREE, [2, 1]), "lengths= by name"),
+        (
+            lambda: lp_sparsemap(1.0 * U, f.FactorGraph(U, [f.Structured(U, TREE, lengths=3)])),
+            "lengths must be in",
+        ),
+        (lambda: f.FactorGraph(U, f.Or(U)), "must be a list"),
         (lambda: f.FactorGraph(U, []), "at least one factor"),
         (lambda: f.FactorGraph(U, [f.Or(f.variables(5))]), "names variable 4"),
         (lambda: f.FactorGraph(U.T, [f.Or(U)]), "whole of factors.variables"),

@@ -54,7 +54,7 @@ class Model:
     [
         ("sfe", "sequence"),
         ("sfe-plus", "alignment"),
-        (latent.SumAndSample(summed=2), "exactly two"),
+        (latent.SumAndSample(summed=2), "segmentation"),
         (latent.NVIL((4,)), "program"),
     ],
     ids=str,

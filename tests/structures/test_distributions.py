@@ -7,7 +7,13 @@ import pytest
 from scipy.special import entr, log_softmax, logsumexp, softmax
 
 from cvljax import sparsemap
-from cvljax.structures import Constituency, DependencyTree, MonotoneAlignment, Segmentation
+from cvljax.structures import (
+    Constituency,
+    DependencyTree,
+    MonotoneAlignment,
+    Segmentation,
+    from_program,
+)
 from tests.cases import CASES, NO_GIBBS, VARIANTS, cases, operation, rounding
 from tests.helpers import close, fits, normal
 
@@ -114,3 +120,9 @@ def test_a_mixture_s_draws_follow_its_probabilities():
     )
     assert used.sum() > 3
     assert fits(drawn, np.array(mixture.outcomes)[used], probs / probs.sum())
+
+
+@pytest.mark.parametrize("constant", [-1, 0.1])
+def test_a_program_s_own_constant_is_not_left_out_silently(constant):
+    structure = from_program(lambda r, s: r.either(0.0, s + constant).sum(), ndim=1)
+    assert np.isnan(structure.entropy(np.ones(2)))

@@ -9,7 +9,7 @@ from flax import nnx
 from cvljax import train
 from cvljax.tasks import AttentionNLI, Parse
 from cvljax.tasks.text import _attention_nli
-from cvljax.tasks.text._parse_decoders import Valency, valency_roles
+from cvljax.tasks.text._valency import valency_roles, within_budgets
 from tests import samples
 from tests.cases import CASES
 from tests.helpers import close, normal
@@ -26,7 +26,7 @@ def test_every_arc_s_relations_are_scored_as_a_given_arc_s_are():
     info = {"words": [""], "tuned": 1, "embedding": 4, "labels": ["a", "b", "c"]}
     model, states = Parse(labelled_arcs=True, **SMALL).build(info, nnx.Rngs(0)), normal(0, 1, 3, 8)
     model.relations.layers[0].bias[...] = jnp.asarray(normal(1, 4))
-    heads, logits = np.array([1, 1, 0]), model.score(states) - model.arcs(states)[..., None]
+    heads, logits = np.array([1, 1, 0]), model.name_every_arc(states)
     close(logits[0, heads, np.arange(3)], model.name_arcs(states, heads[None])[0], atol=1e-5)
 
 
@@ -42,7 +42,7 @@ def test_a_subtype_counts_against_its_type_s_budget():
 @pytest.mark.wide
 def test_the_best_tree_keeps_its_budgets():
     scores = normal(0, 64, 3, 3, 2) + np.float32([0, 2])
-    found = jax.jit(Valency(True, 20, (1,)).best)(scores, np.full(64, 3))
+    found = jax.jit(within_budgets, static_argnums=2)(scores, np.full(64, 3), (1,))
     trees, parts = CASES["labelled"].listed(3)
     kept = (parts.reshape(-1, 3, 3, 2)[..., 1] * (1 - np.eye(3))).sum(2).max(1) <= 1
     totals = scores.reshape(64, -1) @ parts.T
@@ -54,7 +54,7 @@ def test_the_best_tree_keeps_its_budgets():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "settings", [{"method": "crf", "labelled_arcs": True}, {"valency": ("nsubj",)}], ids=str
+    "settings", [{"labelled_arcs": True}, {"method": "crf", "valency": ("nsubj",)}], ids=str
 )
 def test_the_parser_learns_and_explains(tmp_path, settings):
     samples.treebank(tmp_path)

@@ -32,7 +32,8 @@ def from_program(
     Args:
         fn: Takes a `Recursion`, one example's scores and, if they are given, its lengths. It
             returns the total over all outcomes. It must build each outcome in exactly one way, and
-            add each of its parts' scores once.
+            add each of its parts' scores once, unscaled. It may add no constant but 0 and `-inf`,
+            or every result is NaN: put a fixed cost in the scores.
         ndim: The number of axes of one example's scores (of the first leaf, for a pytree).
         unpenalised: As in `from_map`.
 
@@ -66,12 +67,16 @@ class FromProgram(Programmed, FromMap):
         return Batch(scores, lengths, polytope.batch(scores))
 
     def _cleaned(self, scores: Any, lengths: Any) -> tuple[Any, Array]:
-        def most(program: Program, marks: Any) -> Array:
-            return run(program, marks, lambda x, _: (x.max(0), None))[0]
+        def size(x: Array) -> Array:
+            return jnp.where(x == -jnp.inf, x, jnp.abs(x))
 
-        # Only the program knows what is padding: a part that no outcome has.
+        def most(program: Program, marks: Any) -> Array:
+            return size(run(program, marks, lambda x, _: (size(x).max(0), None))[0])
+
+        # Only the program knows what is padding: a part that no outcome has. A constant of its own
+        # shows here too, which would make the scores of its outcomes wrong.
         marks = jax.tree.map(lambda x: (~(x < jnp.inf)).astype(x.dtype), scores)
-        bad = self._each(most, self._batch_without_lengths(scores), lengths, marks) > 0.5
+        bad = self._each(most, self._batch_without_lengths(scores), lengths, marks) > 0
 
         def clean(x: Array) -> Array:
             return jnp.where(expand_like(~bad, x) & (x < jnp.inf), x, 0)

@@ -29,11 +29,9 @@ from cvljax.tasks.text._parse_decoders import (
     CRF,
     Likely,
     SparseMAP,
-    Valency,
-    read_valency,
-    valency_roles,
 )
 from cvljax.tasks.text._text import Info, TextSettings, check_text, embed, word_vectors
+from cvljax.tasks.text._valency import read_valency, valency_roles, within_budgets
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._task import Rows, as_path, require_positive
 
@@ -57,12 +55,7 @@ class Parser(nnx.Module):
         self.encoder = _Encoder(task, info, rngs)
         self.arcs = ArcScorer(task.hidden, task.hidden, kind="bilinear", reach=_REACH, rngs=rngs)
         self.relations = MLP([2 * task.hidden, task.hidden // 2, len(info["labels"])], rngs=rngs)
-        # An arc's role is what the structured loss chooses of its relation: nothing, all of it, or
-        # which budget it counts against. A softmax chooses among the relations of one role.
-        self.labelled = METHODS[task.method].make(task).labelled
-        self.roles = tuple(i * self.labelled for i in range(len(info["labels"])))
-        if task.valency and task.method == "sparsemap":
-            self.roles = valency_roles(task.valency, info["labels"])
+        self.roles = valency_roles(task.valency, info["labels"]) if task.valency else ()
 
     def name_arcs(self, states: Array, heads: Array) -> Array:
         """The logits of each word's relation to its head."""
@@ -70,39 +63,26 @@ class Parser(nnx.Module):
         from_root = heads == jnp.arange(heads.shape[1])
         return self.relations(jnp.dstack([states, jnp.where(from_root[..., None], 0, above)]))
 
-    def score(self, states: Array) -> Array:
-        """The scores of each arc, and if arcs are labelled, of each of its roles."""
-        if not self.labelled:
-            return self.arcs(states)
+    def name_every_arc(self, states: Array) -> Array:
+        """The logits `[sentence, head, modifier, relation]`."""
         # The first layer is linear, so it runs once per word and not once per arc.
         (first, last), none = self.relations.layers, jnp.zeros_like(states)
         own, above = first(jnp.dstack([states, none])), first(jnp.dstack([none, states]))
+        above -= first(none[:1, :1].repeat(2, axis=2))
         inner = ~np.eye(states.shape[1], dtype=bool)[None, :, :, None]
-        hidden = own[:, None] + jnp.where(inner, (above - first.bias[...])[:, :, None], 0)
-        logits, roles = last(jax.nn.relu(hidden)), np.array(self.roles)
-        if self.roles != tuple(range(len(roles))):
-            each = (logits[..., roles == role] for role in range(roles.max() + 1))
-            logits = jnp.stack([jax.nn.logsumexp(x, -1) for x in each], -1)
-        return jnp.asarray(self.arcs(states)[..., None] + logits)
-
-    def within(self, logits: Array, roles: Array) -> Array:
-        """The logits, with the relations of other roles ruled out."""
-        if not self.labelled:
-            return logits
-        return logits + _RULED_OUT * (roles[..., None] != np.array([[self.roles]]))
+        return jnp.asarray(last(jax.nn.relu(own[:, None] + jnp.where(inner, above[:, :, None], 0))))
 
 
-def _sparse(task: "Parse") -> CRF:
-    if task.valency:
-        return Valency(True, task.solver_steps, tuple(read_valency(task.valency).values()))
-    return SparseMAP(task.labelled_arcs, task.solver_steps)
+def _scores(task: "Parse", model: Parser, states: Array) -> Array:
+    arcs = model.arcs(states)
+    return arcs[..., None] + model.name_every_arc(states) if task.labelled_arcs else arcs
 
 
 METHODS: dict[str, Method[CRF]] = {
     "sparsemap": Method(
         "The SparseMAP loss, which gives a few trees all the probability.",
-        _sparse,
-        ("solver_steps", "valency"),
+        lambda task: SparseMAP(task.labelled_arcs, task.solver_steps),
+        ("solver_steps",),
     ),
     "crf": Method(
         "The log-likelihood under a distribution over all trees.",
@@ -140,11 +120,11 @@ class Parse(TextSettings):
     layers: int = 2
     """The depth of the LSTM."""
     solver_steps: int = 20
-    """sparsemap: the most steps of the solver in training. Evaluation solves to the end."""
+    """sparsemap: the most steps of the solver in training, or for any loss over labelled arcs."""
     labelled_arcs: bool = False
     """Choose heads and relations together, in place of a tree first and then its relations."""
     valency: tuple[str, ...] = ()
-    """sparsemap: relations of which a head may have one dependent, such as nsubj obj; or obl=2."""
+    """In prediction, a head has at most one of each of these, such as nsubj obj; or obl=2."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -211,14 +191,14 @@ def word_states(
 def _output(task: Parse, model: Parser, batch: Any, keys: Array | None) -> Output:
     states, batch = word_states(task, model, batch, keys)
     gold, relations, lengths = batch["heads"], batch["relations"], batch["lengths"]
-    scores, logits = model.score(states), model.name_arcs(states, gold)
-    # A relation that training never met has no loss of its own, and takes the model's role.
+    scores, logits = _scores(task, model, states), model.name_arcs(states, gold)
+    # A relation that training never met has no loss of its own, and counts as the model's.
     known = jnp.where(relations >= 0, relations, logits.argmax(-1))
-    roles = jnp.where(gold >= 0, jnp.array(model.roles)[known], -1)
-    tree = jnp.stack([gold, roles], axis=-1) if model.labelled else gold
+    tree = jnp.stack([gold, known], axis=-1) if task.labelled_arcs else gold
     loss, metrics = METHODS[task.method].make(task).loss(scores, tree, lengths, keys is not None)
-    naming = optax.softmax_cross_entropy_with_integer_labels(model.within(logits, roles), known)
-    loss += jnp.sum(naming, axis=1, where=relations >= 0)
+    if not task.labelled_arcs:
+        naming = optax.softmax_cross_entropy_with_integer_labels(logits, known)
+        loss += jnp.sum(naming, axis=1, where=relations >= 0)
     if keys is None:
         heads, logits = _decode(task, model, states, scores, lengths)
         attached = (heads == gold) & (gold >= 0)
@@ -232,19 +212,26 @@ def _decode(
     task: Parse, model: Parser, states: Array, scores: Array, lengths: Array
 ) -> tuple[Array, Array]:
     """Each word's head, and the logits of its relation."""
-    tree = METHODS[task.method].make(task).best(scores, lengths)
-    heads, roles = jnp.unstack(tree, axis=-1) if model.labelled else (tree, tree)
-    return heads, model.within(model.name_arcs(states, heads), roles)
+    if not task.valency:
+        tree = METHODS[task.method].make(task).best(scores, lengths)
+        heads = tree[..., 0] if task.labelled_arcs else tree
+        return heads, model.name_arcs(states, heads)
+    if not task.labelled_arcs:
+        scores = scores[..., None] + jax.nn.log_softmax(model.name_every_arc(states))
+    roles, most = np.array(model.roles), tuple(read_valency(task.valency).values())
+    by_role = [scores[..., roles == role].max(-1) for role in range(len(most) + 1)]
+    heads, chosen = jnp.unstack(within_budgets(jnp.stack(by_role, -1), lengths, most), axis=-1)
+    return heads, model.name_arcs(states, heads) + _RULED_OUT * (chosen[..., None] != roles)
 
 
 def _best(task: Parse, model: Parser, batch: Any) -> tuple[Array, Array]:
     states, batch = word_states(task, model, batch)
-    return _decode(task, model, states, model.score(states), batch["lengths"])
+    return _decode(task, model, states, _scores(task, model, states), batch["lengths"])
 
 
 def _likely(task: Parse, model: Parser, batch: Any) -> Likely:
     states, batch = word_states(task, model, batch)
-    return METHODS[task.method].make(task).likely(model.score(states), batch["lengths"])
+    return METHODS[task.method].make(task).likely(_scores(task, model, states), batch["lengths"])
 
 
 def best_parses(
