@@ -23,7 +23,8 @@ from experiments._timing import check_targets, race
 with mock.patch("typeguard.typechecked", lambda fn: fn):
     import synjax
 
-BATCH, KEY = 64, jax.random.key(0)
+# SynJax's alignments need a key of the old kind.
+BATCH, KEY = 64, jax.random.PRNGKey(0)
 
 
 class Case(NamedTuple):
@@ -104,13 +105,13 @@ def compare(name: str, rounds: int) -> dict[str, Any]:
         )
         return float(np.max(jax.tree.leaves(each)))
 
-    row, errors = {}, {}
+    # SynJax gives an undirected edge on both sides of the diagonal.
+    row, errors, copies = {}, {}, 2 if name == "spanning tree" else 1
     for operation in ("argmax",) if name == "matching" else ("argmax", "marginals"):
         own = getattr(structure, operation)
         peer = jax.jit(lambda x, _, operation=operation: getattr(theirs(x), operation)())
         row[operation] = timed(lambda x, _, own=own: own(x), peer)
-        # SynJax gives an undirected edge on both sides of the diagonal.
-        (expected,) = pull_back(peer(given, KEY) / (2 if name == "spanning tree" else 1))
+        (expected,) = pull_back(peer(given, KEY) / copies)
         errors[operation] = error(own(scores), expected)
     if name != "matching":
         ways = [{}, {"algorithm": "wilson"}][: 1 + ("tree" in name and "projective" not in name)]
@@ -121,11 +122,9 @@ def compare(name: str, rounds: int) -> dict[str, Any]:
 
         @jax.jit
         def sums(p: Array, q: Array) -> Any:
-            return (
-                theirs(p).log_partition(),
-                theirs(p).entropy(),
-                theirs(p).kl_divergence(theirs(q)),
-            )
+            # SynJax's total for an alignment leaves out the first cell.
+            own, first = theirs(p), p[:, 0, 0] if name == "alignment" else 0
+            return own.log_partition() + first, own.entropy(), own.kl_divergence(theirs(q))
 
         found = (
             structure.log_partition(scores),

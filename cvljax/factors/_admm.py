@@ -114,9 +114,9 @@ def solve(
         state = jnp.where((largest(warm) <= reach)[None] & counted, warm, cold)
 
     blocks = zip(network.kinds, givens, network.to_blocks(state), strict=True)
-    memories, infeasible, bad = zip(*(kind.start(*rest) for kind, *rest in blocks), strict=True)  # type: ignore[arg-type]
-    bad = jnp.concatenate([*bad, ~jnp.isfinite(scores)]).any(0)
-    infeasible = jnp.concatenate(infeasible).any(0)
+    memories, empty, wrong = zip(*(kind.start(*rest) for kind, *rest in blocks), strict=True)  # type: ignore[arg-type]
+    bad = jnp.concatenate([*wrong, ~jnp.isfinite(scores)]).any(0)
+    infeasible = jnp.concatenate(empty).any(0)
 
     def step(old: _Loop) -> _Loop:
         blocks = zip(network.kinds, givens, network.to_blocks(old.state), old.memories, strict=True)

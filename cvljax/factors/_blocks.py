@@ -6,7 +6,6 @@ between the graph and its factors copies a row, and sums within a factor are vec
 
 import abc
 import dataclasses
-from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import jax
@@ -31,7 +30,7 @@ class Given(NamedTuple):
     """Shape `(parts, factors, batch)`: those of the factors' own parts, which have no penalty."""
 
 
-class Kind(Hashable):
+class Kind(abc.ABC):
     """Each factor maximises `<x, z> - |z|^2 / 2` plus its own parts' scores, over its polytope.
 
     An entry of x that is infinite holds its z at 0 or 1.

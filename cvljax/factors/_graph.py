@@ -78,7 +78,7 @@ class Place(NamedTuple):
 
     block: int
     first: int
-    count: int
+    factors: int
 
 
 def assemble(

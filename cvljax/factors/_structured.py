@@ -110,7 +110,14 @@ class ByConstraints(ByOracle):
         wanted = jnp.broadcast_to(wanted, x.shape[1:])
         point, duals, converged = each_example(
             functools.partial(_dual.improve, polytope),
-            _dual.Start(problem.scores, problem.lengths, *memory, wanted, jnp.zeros_like(wanted)),
+            _dual.Start(
+                problem.scores,
+                problem.lengths,
+                memory[0],
+                memory[1],
+                wanted,
+                jnp.zeros_like(wanted),
+            ),
             x.shape[1:],
             longest=_face.longest(polytope),
         )

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from cvljax._core.loops import at, first_max, first_maxima, indices, put
+from cvljax._core.loops import at, first_max, first_maxima, indices, larger, put
 from cvljax._core.tracing import vary, varying_axes
 from cvljax.structures._log_space import finite_or_zero, log_sum
 from cvljax.structures._programs.recursion import Program, Tape, run
@@ -24,9 +24,19 @@ def log_partition(program: Program, scores: Any) -> Array:
     return jnp.where(total == -jnp.inf, -jnp.inf, total)
 
 
+def _first_best(x: Array) -> tuple[Array, Array]:
+    if len(x) > 3:
+        return first_maxima(x, 0)
+    # So few are quicker without a reduction.
+    top, index = x[0], jnp.zeros(x.shape[1:], jnp.int32)
+    for i in range(1, len(x)):
+        top, index = larger(x[i], top), jnp.where(x[i] > top, i, index)
+    return top, index
+
+
 def best(program: Program, scores: Any) -> tuple[Any, Array]:
     """The best outcome's indicators, and its score. If that is -inf, they mean nothing."""
-    total, choices = run(program, scores, lambda x, _: first_maxima(x, 0))
+    total, choices = run(program, scores, lambda x, _: _first_best(x))
     return _follow(program, scores, choices)[0], total
 
 
@@ -39,7 +49,7 @@ def sample(program: Program, scores: Any, key: Array) -> tuple[Any, Array]:
         ends = lax.associative_scan(jnp.add, shares)
         # Should rounding leave the draw beyond them all, the likeliest one takes it.
         reached = (ends > (uniform * ends[-1])[None]) & (shares > 0)
-        return total, first_maxima(jnp.where(reached, 2, shares), 0)[1]
+        return total, _first_best(jnp.where(reached, 2, shares))[1]
 
     shapes = jax.eval_shape(lambda: run(program, scores, lambda x, _: (x[0], x[0]))[1])
     dtype = jnp.result_type(*jax.tree.leaves(scores))

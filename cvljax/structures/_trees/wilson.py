@@ -63,7 +63,7 @@ def _by_conditioning(loops: Loops, example: Any) -> Array:
         head = _draw(jax.random.fold_in(key, word), probs)
         return _fixed(carry[0], word, head), put(carry[1], head, word)
 
-    return loops.count(0, jnp.where(wanted, len(table), 0), fix, (table, heads))[1]
+    return jnp.asarray(loops.count(0, jnp.where(wanted, len(table), 0), fix, (table, heads))[1])
 
 
 def draw_heads(keys: Array, tables: Array, single_root: bool) -> Array:

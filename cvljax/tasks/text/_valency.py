@@ -46,7 +46,7 @@ def _excess(tree: Array, most: Sequence[int]) -> Array:
     heads, roles = tree.T
     inner = heads != jnp.arange(len(heads))
     rivals = jnp.all(tree[:, None] == tree[None], -1) & jnp.outer(inner, inner)
-    return (roles > 0) & (jnp.tril(rivals).sum(-1) > jnp.asarray(most)[roles - 1])
+    return jnp.logical_and(roles > 0, jnp.tril(rivals).sum(-1) > jnp.asarray(most)[roles - 1])
 
 
 def _relaxed(scores: Array, length: Array, most: Sequence[int]) -> Array:
