@@ -22,7 +22,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import cvljax
-from cvljax.structures import DependencyTree, Matching, Sequence, Structure
+from cvljax.structures import DependencyTree, Matching, Sequence, Structure, from_parts
 from experiments._results import RESULTS, save
 from experiments._timing import check_targets, race
 
@@ -126,11 +126,18 @@ def warm_share(name: str) -> float:
     return float(warm.steps.sum() / cold.steps.sum())
 
 
+def labelled_parts(scores: jax.Array) -> tuple[jax.Array, ...]:
+    """As in the manual."""
+    tree = DependencyTree()
+    heads, words = tree.to_outcome(tree.argmax(scores.max(-1))), jnp.arange(len(scores))
+    return heads, words, scores[heads, words].argmax(-1)
+
+
 def time_labels(size: int = 40, batch: int = 8) -> dict[str, float]:
-    """The ms per instance of a labelled tree, and of an unlabelled one."""
+    """The ms per instance of a user's labelled tree, and of the built-in unlabelled one."""
     scores = jnp.float32(np.random.default_rng(0).normal(size=(batch, size, size, size)))
     cases = {
-        "labelled": (DependencyTree(labelled=True), scores),
+        "labelled": (from_parts(labelled_parts, ndim=3), scores),
         "unlabelled": (DependencyTree(), scores[..., 0]),
     }
     solve = jax.jit(cvljax.sparsemap, static_argnums=1)

@@ -32,7 +32,7 @@ def over_classes(scores: Array, bad: Array) -> Mixture:
 
 def over_bits(scores: Array, bad: Array, real: Array, budget: int | None, spent: bool) -> Mixture:
     """For scores with -inf in padding, and a budget that can bind, or that must be `spent`."""
-    enough = _total(scores > -jnp.inf) >= (budget if spent else 0)
+    enough = _total(scores > -jnp.inf) >= (budget or 0) * spent
     marginals, binds = _capped(jnp.where(enough, scores, 0), budget, spent)
     probs, bits = _systematic(marginals, binds, budget)
     probs = jnp.where(enough, probs, 0)
