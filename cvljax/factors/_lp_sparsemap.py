@@ -188,9 +188,11 @@ def _run(
 
     own = []
     for factor, (block, first, count) in zip(graph.factors, places, strict=True):
-        parts = result.factor_marginals[block][..., first : first + count, :]
-        each = factor._own_shape()
-        own.append(None if each is None else parts.reshape(batch + each).astype(scores.dtype))
+        parts: Any = None
+        if (each := factor._own_shape()) is not None:
+            parts = lax.slice_in_dim(result.factor_marginals[block], first, first + count, axis=-2)
+            parts = parts.reshape(batch + each).astype(scores.dtype)
+        own.append(parts)
     marginals = result.marginals.reshape(scores.shape).astype(scores.dtype)
     result = dataclasses.replace(result, marginals=marginals, factor_marginals=tuple(own))
     return None if loss is None else loss.astype(scores.dtype), result
