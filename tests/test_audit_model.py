@@ -166,6 +166,18 @@ def test_one_call_on_lists_writes_a_page_in_which_text_stays_text(tmp_path):
         assert len(calls) == count
 
 
+def test_free_text_is_compared_by_what_it_says(tmp_path):
+    said = {"a": "Two.", "b": "12 : 00", "c": "A t - shirt", "d": "boy ' s", "e": "12 : 05"}
+    inputs, labels = (
+        {"one": list(said), "two": list(said)},
+        ["2", "12:00", "t-shirt", "boy's", "12"],
+    )
+    audit = audit_model(
+        lambda one, _: [said[x] for x in one], inputs, labels=labels, out=tmp_path / "a.html"
+    )
+    assert "The accuracy on all 5 is 80.0%" in " ".join(audit.findings)
+
+
 def test_the_question_only_baseline_never_sees_the_label_that_it_is_scored_on(tmp_path):
     questions = [f"what is {i}" for i in range(40)] + ["is it red"] * 10
     labels = [f"thing {i}" for i in range(40)] + ["yes"] * 7 + ["no"] * 3

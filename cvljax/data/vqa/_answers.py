@@ -62,6 +62,8 @@ def as_set(answer: str) -> str:
 @functools.lru_cache(maxsize=2**18)
 def loosely(answer: str) -> str:
     """As `as_set`, for a model that writes freely: "Two." is 2, and "A cup" is "cup"."""
+    # A WordPiece decoder writes 12:00 as "12 : 00".
+    answer = re.sub(r"(?<=\w) ([-:'/.]) (?=\w)", r"\1", answer)
     bare = re.sub(r"^(?:an?|the) ", "", as_set(answer.strip().rstrip(".!") or answer))
     return bare if bare == "none" else _DIGITS.get(bare, bare)
 
