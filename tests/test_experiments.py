@@ -22,6 +22,7 @@ def test_the_scripts_are_found():
 def test_a_script_imports(name, monkeypatch):
     for module in LPSMAP:
         monkeypatch.setitem(sys.modules, f"lpsmap{module}", mock.Mock())
+    monkeypatch.setitem(sys.modules, "synjax", mock.Mock())
     importlib.import_module(f"experiments.{name}")
 
 

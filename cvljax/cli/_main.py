@@ -151,7 +151,7 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
         task = _settings.resumed(task, one.preset, given, [RunFolder(out.expanduser())])
         _settings.warn_of_ignored(kind, [task.method], given)
         result = train.fit(task, out, seed=one.seed, profile=one.profile, **_shared(one))
-        show = functools.partial(print_result, *_with_groups(task, out, one, result))
+        show = functools.partial(print_result, out, *_with_groups(task, out, one, result))
     else:
         if known.method:
             raise InputError("compare takes --methods, not --method.")

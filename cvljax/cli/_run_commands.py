@@ -43,7 +43,7 @@ def evaluate(kind: type[train.Task], run: Path, arguments: list[str]) -> None:
     if options.json:
         print(json.dumps(result, indent=2))
     else:
-        print_result(result, result["tables"])
+        print_result(run, result, result["tables"])
 
 
 def audit(kind: type[train.Task], run: Path, arguments: list[str]) -> None:

@@ -1,12 +1,17 @@
 """Finished runs' results in plain words."""
 
 import collections
-from collections.abc import Iterator
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from cvljax.report._summary import figure_text, summarize_results
 
 Result = dict[str, Any]
+RUN = "@RUN"
+"""Stands for the run's folder in stored advice, so that the folder may move."""
 
 
 class Findings(NamedTuple):
@@ -67,7 +72,12 @@ def _several(summary: dict[str, Any]) -> Iterator[str]:
             )
 
 
-def findings(results: list[Result]) -> Findings:
+def located(advice: Sequence[Sequence[str]], folder: Path) -> list[list[str]]:
+    path = shlex.quote(str(folder.expanduser().resolve()))
+    return [[why, re.sub(rf"(?<= ){RUN}\b", lambda _: path, command)] for why, command in advice]
+
+
+def findings(results: list[Result], folders: Sequence[Path]) -> Findings:
     """Of runs of one task."""
     summary, audits = summarize_results(results), [x for x in results if "audit" in x]
     alone = len(summary["methods"]) == 1
@@ -82,5 +92,6 @@ def findings(results: list[Result]) -> Findings:
         parts = (f"{found[method]} of {count} runs of {method}" for method, count in runs.items())
         said.append(f"The audit finds a shortcut in {', '.join(parts)}.")
     # Among several methods, one run's advice would be to train another of them.
-    advice = (flagged or results)[0].get("advice", []) if alone else []
+    first = results.index((flagged or results)[0])
+    advice = located(results[first].get("advice", []), folders[first]) if alone else []
     return Findings(said or ["No method has a finite score."], advice, "shortcut" * bool(flagged))

@@ -160,7 +160,7 @@ def _section(runs: list[RunFolder]) -> dict[str, Any]:
         "task": summary["task"],
         "methods": list(logs),
         "runs": len(runs),
-        "findings": findings([run.result() for run in runs]),
+        "findings": findings([run.result() for run in runs], [run.path for run in runs]),
         "legend": explained,
         "logged": legend(x for x in dict.fromkeys(logged) if x not in (*explained, "split")),
         "audits": dict(audits.values()),

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import rich.table
@@ -36,18 +37,18 @@ def print_summary(summary: dict[str, Any]) -> None:
     print_tables(titled, caption(summary))
 
 
-def _print_findings(results: list[dict[str, Any]]) -> None:
-    sentences, advice, _ = findings(results)
+def _print_findings(results: list[dict[str, Any]], folders: Sequence[Path]) -> None:
+    sentences, advice, _ = findings(results, folders)
     print(f"\n{in_words(sentences, advice)}")
 
 
-def print_result(result: dict[str, Any], own: Mapping[str, Any]) -> None:
+def print_result(folder: Path, result: dict[str, Any], own: Mapping[str, Any]) -> None:
     """One run's scores, those of its `own` tables, and last what it all comes to."""
     print_summary(summarize_results([result]))
     print_tables(as_table(title, rows) for title, rows in own.items() if rows and title != SURVIVAL)
-    _print_findings([result])
+    _print_findings([result], [folder])
 
 
 def print_comparison(runs: Sequence[RunFolder]) -> None:
     print_summary(summarize_results(results := [run.result() for run in runs]))
-    _print_findings(results)
+    _print_findings(results, [run.path for run in runs])

@@ -8,6 +8,7 @@ from typing import Any
 
 from cvljax._io.run_folder import RunFolder
 from cvljax.report._audit import Audit
+from cvljax.report._findings import RUN
 from cvljax.train._config import differences, movable, stored_task
 from cvljax.train._task import Task
 
@@ -32,7 +33,7 @@ def _training(kind: type[Task], run: RunFolder, changes: Mapping[str, Any]) -> l
     settings = {"data": config["data"]["path"], "preset": None if preset == "cpu" else preset}
     settings = {name: value for name, value in settings.items() if value is not None}
     settings |= {name: getattr(task, name) for name in [*chosen, "method"]} | dict(changes)
-    out = f"{run.path}-{next(iter(changes.values()))}"
+    out = f"{RUN}-{next(iter(changes.values()))}"
     name = task.name if config["class"].startswith("cvljax.") else config["class"]
     return [name, *_flags({**settings, "out": out})]
 
@@ -47,7 +48,7 @@ def advice(task: Task, audit: Audit | None, run: Path, data: Path | None) -> lis
         if command == "train":
             words = _training(type(task), folder, flags)
         else:
-            words = [str(folder.path), *_flags(flags)]
+            words = [RUN, *_flags(flags)]
         # The command line cannot find a task that a script or a notebook defines.
         if not command or not config["class"].startswith("__main__:"):
             found.append([reason, command and shlex.join(["cvljax", command, *words])])

@@ -14,6 +14,7 @@ from cvljax._io.storage import Location
 from cvljax._io.terminal import say
 from cvljax.report import Section
 from cvljax.report._audit import Audit
+from cvljax.report._findings import located
 from cvljax.report._page import write_page
 from cvljax.train._advice import advice
 from cvljax.train._batches import Loaded, load
@@ -185,7 +186,7 @@ def audit(
     if (found := task.audit(trained, loaded.splits, names=names, budget=budget, seed=seed)) is None:
         raise InputError("An audit needs examples that differ.")
     subject = f"{folder.path.resolve().name} ({found.subject}), on {' and '.join(found.splits)}"
-    next_steps = advice(task, found, folder.path, loaded.path)
+    next_steps = located(advice(task, found, folder.path, loaded.path), folder.path)
     found = dataclasses.replace(found, subject=subject, advice=next_steps)
     if out is not None:
         found.write(out)

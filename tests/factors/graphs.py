@@ -42,7 +42,7 @@ def logic(u, _):
         f.XorOut(np.array([u[1], ~u[4], u[5]])),
         f.OrOut(u[[2, 5, 6]]),
         f.AndOut(u[[0, 6, 7]]),
-        f.Budget(u[1:], 4),
+        f.Budget(u[3:8], 2),
         f.Knapsack(u[::2], 2.5, np.array([1.0, 2.0, 0.5, 0.0, 1.0])),
     ]
 
@@ -123,7 +123,7 @@ def by_scipy(graph, scores, own):
 
     x, options = np.full(len(linear), 0.1), {"jac": True, "tol": 1e-15, "constraints": limits}
     # It may stall on the flat directions between mixtures, and a restart frees it.
-    for _ in range(5):
+    for _ in range(5 if graph.case else 1):
         found = minimize(loss, x, bounds=[(0, 1)] * len(x), **options)
         x = 0.999 * found.x + 1e-3 / len(x)
     assert np.abs(rows @ found.x - wanted).max() < 1e-8

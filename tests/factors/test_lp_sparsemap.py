@@ -67,6 +67,7 @@ def test_gradients_match_finite_differences(name, float64):
     close(both(start)[0], expected, atol=1e-4)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("scale", [0.1, 1, 1000])
 def test_rows_and_columns_make_a_matching_at_full_size_with_its_gradient(scale):
     u, scores, weights = (

@@ -111,6 +111,7 @@ def test_draws_stay_exact_where_words_all_but_insist_on_a_cycle():
     assert fits(case.structure.sample(KEY, np.tile(row, (2000, 1, 1))), allowed, softmax(totals))
 
 
+@pytest.mark.wide
 def test_a_mixture_s_draws_follow_its_probabilities():
     mixture = sparsemap(normal(0, 4, 4, scale=0.5), DependencyTree())
     used = np.array(mixture.probs > 1e-6)

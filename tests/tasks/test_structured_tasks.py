@@ -87,3 +87,4 @@ def test_inference_learns_and_predicts(tmp_path):
     assert fit(AttentionNLI(**SMALL), run, data)["accuracy"] == 100
     (row,) = train.predict(AttentionNLI, run, premise="a bad cow runs", hypothesis="a dog")
     assert row["label"] == "bad"
+    assert train.audit(AttentionNLI, run).groups[0]["examples"] > 1

@@ -1,6 +1,7 @@
 """From a folder of photographs to a finding, a debiased run, predictions and pages."""
 
 import csv
+import html
 import json
 import shlex
 import shutil
@@ -50,6 +51,7 @@ def result_of(run):
 def test_the_report_opens_with_the_finding_and_a_command_that_works(run):
     result, page = result_of(run), (run / "report.html").read_text("utf-8")
     assert page.index("takes a shortcut") < page.index("--method rival") < page.index("<table")
+    assert f"--out {shlex.quote(str(run.resolve()))}-rival" in html.unescape(page)
     audit = json.loads((run / "audit.json").read_text())
     verdicts = {each["value"]: each["verdict"] for each in audit["groups"]}
     assert (verdicts["how many"], verdicts["what colour"]) == ("shortcut", "none found")

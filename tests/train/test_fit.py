@@ -176,7 +176,7 @@ def test_validation_alone_chooses_the_checkpoint(tmp_path, test_scores):
     assert (result["selected_step"], result["metrics"]["test"]["accuracy"]) == (2, 41)
     last = fit(Scripted(steps=3, eval_every=1, choose_weights="last"), tmp_path / "last")
     assert (last["selected_step"], last["metrics"]["test"]["accuracy"]) == (3, test_scores[2])
-    assert "The last weights." in (tmp_path / "last/report.html").read_text("utf-8")
+    assert "the last weights" in (tmp_path / "last/report.html").read_text("utf-8")
 
 
 def test_divergence_is_reported_and_never_saved(tmp_path):

@@ -19,14 +19,17 @@ from cvljax._io.storage import Location
 from cvljax.data.text import Example, count_words
 from cvljax.nn._layers import MLP, dropout
 from cvljax.nn._text import BiLSTM
+from cvljax.report._audit import Audit
 from cvljax.solvers import ActiveSet
 from cvljax.solvers._sparsemap import sparse_marginals
 from cvljax.structures import Matching, MonotoneAlignment, Structure
 from cvljax.tasks._apply import warn_of_unknown_words
+from cvljax.tasks._data_settings import GroupSettings
+from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._methods import Method, list_methods
 from cvljax.tasks._optimizer import make_optimizer
-from cvljax.tasks.text._arrays import apply_to, label_columns
-from cvljax.tasks.text._pairs import Pairs, PairSettings, pair_row
+from cvljax.tasks.text._arrays import apply_to, group_scores, label_columns
+from cvljax.tasks.text._pairs import Pairs, audit_pairs, pair_row
 from cvljax.tasks.text._text import Info, TextSettings, check_text, embed, word_vectors
 from cvljax.tasks.text._tree import classify
 from cvljax.tasks.text._tree_data import load_pairs
@@ -117,7 +120,7 @@ def _probabilities(task: "AttentionNLI", model: Model, batch: Any) -> Array:
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class AttentionNLI(TextSettings, PairSettings):
+class AttentionNLI(TextSettings, GroupSettings):
     """Say whether one sentence entails or contradicts another, by linking their words."""
 
     name: ClassVar[str] = "attention-nli"
@@ -164,6 +167,15 @@ class AttentionNLI(TextSettings, PairSettings):
 
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         return _output(self, model, batch, None)
+
+    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        return accuracy_tables(self, model, splits)
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        return group_scores(self, model, split)
+
+    def audit(self, trained: Trained, splits: Mapping[str, Any], **options: Any) -> Audit:
+        return audit_pairs(self, lambda pairs: self._answer(trained, pairs), splits, **options)
 
     def _answer(self, trained: Trained, pairs: list[Example]) -> Rows:
         found = apply_to(self, _probabilities, trained, pairs, label_columns)

@@ -1,8 +1,7 @@
 """What the tasks on a premise and a hypothesis share."""
 
-import abc
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +12,7 @@ from cvljax.data.text import TOKENIZERS, Example, read_pairs, tokenize
 from cvljax.report._audit import Audit
 from cvljax.tasks._apply import likeliest
 from cvljax.tasks._data_settings import GroupSettings, selection
-from cvljax.tasks._groups import accuracy_tables
-from cvljax.tasks.text._arrays import group_scores
 from cvljax.tasks.text._text import Info, TextSettings
-from cvljax.train import Trained
 from cvljax.train._task import Rows
 
 _SIDES = ("premise", "hypothesis")
@@ -48,44 +44,31 @@ def pair_row(info: Info, example: Example, probs: Any) -> dict[str, Any]:
     return {**dict(zip(_SIDES, texts, strict=True)), **likeliest(info, probs)}
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class PairSettings(GroupSettings):
-    @abc.abstractmethod
-    def _answer(self, trained: Trained, pairs: list[Example]) -> Rows:
-        """Each pair's row of `predict`."""
+def audit_pairs(
+    task: GroupSettings,
+    answer: Callable[[list[Example]], Rows],
+    splits: Mapping[str, Any],
+    names: Sequence[str] = (),
+    **options: Any,
+) -> Audit:
+    """`Task.audit`, from a function that gives each pair's row of `predict`."""
+    chosen = choose_splits(splits, names)
+    pairs = [pair for name in chosen for pair in splits[name].examples]
+    texts = {side: [x.sentences[i].written for x in pairs] for i, side in enumerate(_SIDES)}
+    sentences = {each.written: each for pair in pairs for each in pair.sentences}
 
-    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
-        return accuracy_tables(self, model, splits)
+    def label(inputs: dict[str, Any]) -> list[str]:
+        asked = [
+            Example((sentences[a], sentences[b])) for a, b in zip(*inputs.values(), strict=True)
+        ]
+        return [row["label"] for row in answer(asked)]
 
-    def score_groups(self, model: Any, split: Any) -> Rows:
-        return group_scores(self, model, split)
-
-    def audit(
-        self,
-        trained: Trained,
-        splits: Mapping[str, Any],
-        *,
-        names: Sequence[str] = (),
-        budget: int | None = None,
-        seed: int = 0,
-    ) -> Audit:
-        chosen = choose_splits(splits, names)
-        pairs = [pair for name in chosen for pair in splits[name].examples]
-        texts = {side: [x.sentences[i].written for x in pairs] for i, side in enumerate(_SIDES)}
-        sentences = {each.written: each for pair in pairs for each in pair.sentences}
-
-        def label(inputs: dict[str, Any]) -> list[str]:
-            asked = [
-                Example((sentences[a], sentences[b])) for a, b in zip(*inputs.values(), strict=True)
-            ]
-            return [row["label"] for row in self._answer(trained, asked)]
-
-        cases = Cases(
-            texts,
-            [[pair.label] for pair in pairs],
-            columns_of([pair.more for pair in pairs], self.group_by),
-            lambda side, rows: [texts[side][row] for row in rows],
-        )
-        # One call, since each would compile for its own lengths.
-        limits: Any = {"batch": 9 * len(pairs), "budget": budget, "seed": seed}
-        return conduct(self.method, label, cases, splits=chosen, **limits)
+    cases = Cases(
+        texts,
+        [[pair.label] for pair in pairs],
+        columns_of([pair.more for pair in pairs], task.group_by),
+        lambda side, rows: [texts[side][row] for row in rows],
+    )
+    # One call, since each would compile for its own lengths.
+    limits: Any = {"batch": 9 * len(pairs), **options}
+    return conduct(task.method, label, cases, splits=chosen, **limits)

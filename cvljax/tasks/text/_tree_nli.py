@@ -16,9 +16,13 @@ from cvljax.data.text import Example
 from cvljax.latent import expectation
 from cvljax.nn import TreeEncoding
 from cvljax.report import Section
+from cvljax.report._audit import Audit
+from cvljax.tasks._data_settings import GroupSettings
+from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
-from cvljax.tasks.text._pairs import Pairs, PairSettings, pair_row
+from cvljax.tasks.text._arrays import group_scores
+from cvljax.tasks.text._pairs import Pairs, audit_pairs, pair_row
 from cvljax.tasks.text._text import Info
 from cvljax.tasks.text._tree import (
     METHODS,
@@ -87,7 +91,7 @@ READER = Reader(_judge, _answer, pair_row)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class TreeNLI(TreeSettings, PairSettings):
+class TreeNLI(TreeSettings, GroupSettings):
     """Say whether one sentence entails or contradicts another, over the latent trees of both."""
 
     name: ClassVar[str] = "tree-nli"
@@ -138,6 +142,15 @@ class TreeNLI(TreeSettings, PairSettings):
 
     def evaluate(self, model: Model, batch: Any, step: Step) -> Output:
         return tree_output(self, READER, model, batch, None)
+
+    def tables(self, model: Any, splits: Mapping[str, Any]) -> Mapping[str, Rows]:
+        return accuracy_tables(self, model, splits)
+
+    def score_groups(self, model: Any, split: Any) -> Rows:
+        return group_scores(self, model, split)
+
+    def audit(self, trained: Trained, splits: Mapping[str, Any], **options: Any) -> Audit:
+        return audit_pairs(self, lambda pairs: self._answer(trained, pairs), splits, **options)
 
     def _answer(self, trained: Trained, pairs: list[Example]) -> Rows:
         return [row for row, _ in ask(self, READER, trained, pairs)]

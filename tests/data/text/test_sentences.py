@@ -98,13 +98,21 @@ def test_missing_splits_are_held_out_and_a_new_file_is_for_testing(tmp_path):
     sides = [{example.text for example in split} for split in corpus.splits.values()]
     assert [len(side) for side in sides] == [13, 3, 4]
     assert len(set.union(*sides)) == 20
-    for name, more, split in [("a", "new,1", "train"), ("b", "", "train"), ("c", "new,1", "test")]:
-        files, run = (
-            {f"{name}.csv": table + more, "run/metrics.jsonl": '{"step": 1}'},
-            corpus.identity,
-        )
-        (tmp_path / name).mkdir()
-        assert list(read(tmp_path / name, SENTIMENT, files, trained_on=run).splits) == [split]
+    # A run of an earlier release has no record of its examples, and goes by the name.
+    older = {name: corpus.identity[name] for name in ("name", "digest")}
+    other = table.replace("word", "other")
+    for index, (run, name, content, split) in enumerate(
+        [
+            (corpus.identity, "b", table + "new,1", "train"),
+            (corpus.identity, "a", other, "test"),
+            (older, "a", table + "new,1", "train"),
+            (older, "b", table, "train"),
+            (older, "c", table + "new,1", "test"),
+        ]
+    ):
+        files = {f"{name}.csv": content, "run/metrics.jsonl": '{"step": 1}'}
+        (folder := tmp_path / str(index)).mkdir()
+        assert list(read(folder, SENTIMENT, files, trained_on=run).splits) == [split]
 
 
 def test_every_label_stays_in_training_under_one_spelling(tmp_path):
