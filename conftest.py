@@ -20,6 +20,8 @@ if (platforms := jax.config.jax_platforms) and "cpu" not in platforms.split(",")
 # A GPU would multiply with fewer digits, add in any order, and give one worker all its memory.
 jax.config.update("jax_default_matmul_precision", "highest")
 XLA_FLAGS = os.environ.get("XLA_FLAGS", "--xla_gpu_deterministic_ops=true")
+# Each worker has one core, on which OpenBLAS's threads would wait for each other.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 CORE = re.compile(
@@ -38,7 +40,7 @@ def in_core(item):
 
 def settings(item):
     """How a CPU would optimise an accelerator's code matters to nobody, and takes long."""
-    foreign = bool(item.get_closest_marker("in_step"))
+    foreign = any(map(item.get_closest_marker, ("in_step", "untuned")))
     tuned = jax.default_backend() != "cpu" or (bool(KERNELS.match(item.nodeid)) and not foreign)
     return in_core(item), in_core(item) and tuned
 

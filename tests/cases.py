@@ -326,6 +326,8 @@ VARIANTS = {
     "bare segmentation": listing_case(Segmentation(), (4, 3, 2), 4, tilings),
 }
 NO_GIBBS = ("matching", "wide matching", "partial matching", "own")
+UNTUNED = ("constituency", "segmentation", "alignment", "program", "exactly two", "spanning")
+UNTUNED += tuple(VARIANTS)
 QUICK = list(CASES)[: list(CASES).index("own") + 1]
 
 
@@ -333,6 +335,8 @@ def cases(*only, without=(), quick=QUICK):
     """Parametrise over structures. Only those in `quick` run in `make test`."""
     names = [name for name in only or CASES if name not in without]
     marks = {name: [] if name in quick else [pytest.mark.wide] for name in names}
+    for name in set(names) & set(UNTUNED):
+        marks[name].append(pytest.mark.untuned)
     params = [pytest.param((CASES | VARIANTS)[name], marks=marks[name], id=name) for name in names]
     return pytest.mark.parametrize("case", params)
 

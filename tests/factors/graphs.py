@@ -123,7 +123,7 @@ def by_scipy(graph, scores, own):
 
     x, options = np.full(len(linear), 0.1), {"jac": True, "tol": 1e-15, "constraints": limits}
     # It may stall on the flat directions between mixtures, and a restart frees it.
-    for _ in range(5 if graph.case else 1):
+    for _ in range(5 if graph.case == "alignment" else 1):
         found = minimize(loss, x, bounds=[(0, 1)] * len(x), **options)
         x = 0.999 * found.x + 1e-3 / len(x)
     assert np.abs(rows @ found.x - wanted).max() < 1e-8

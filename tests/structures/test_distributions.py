@@ -17,6 +17,7 @@ from cvljax.structures import (
 from tests.cases import CASES, NO_GIBBS, VARIANTS, cases, operation, rounding
 from tests.helpers import close, fits, normal
 
+pytestmark = pytest.mark.untuned
 KEY, DRAWS = jax.random.key(0), 10_000
 NOTHING = {"total": -np.inf, "log_prob": -np.inf, "entropy": 0, "kl": 0}
 
