@@ -100,7 +100,7 @@ def solve(
     penalty = _penalty(scores, network.allowed & ~masked)
     degree, givens = network.totals(linked.astype(scores.dtype)), network.scaled(penalty)
     cold = network.copies(scores / jnp.maximum(degree, 1)) / penalty[None]
-    state, counted = cold, linked & ~network.copies(masked)
+    state, counted, own_end = cold, linked & ~network.copies(masked), network.copies(scores > 0)
 
     def largest(x: Array) -> Array:
         return jnp.max(jnp.abs(x), axis=0, where=counted, initial=0)
@@ -131,12 +131,7 @@ def solve(
         noise = 2 * epsilon(z.dtype) * jnp.abs(old.state)
         # An outlier at its own end has a huge state, whose rounding must not reach the others.
         away = network.copies(network.totals(linked * jnp.abs(z - (old.state > 0))))
-        rests = (
-            ~counted
-            & (away == 0)
-            & (z == network.copies(scores > 0))
-            & (jnp.abs(residual) < 4 * noise)
-        )
+        rests = ~counted & (away == 0) & (z == own_end) & (jnp.abs(residual) < 4 * noise)
         residual = jnp.where(rests, 0, residual)
         size, error = jnp.sum(residual**2, axis=0), jnp.max(jnp.abs(residual), axis=0)
         rounding = jnp.minimum(jnp.max(noise, axis=0, where=linked & ~rests, initial=0), COARSEST)

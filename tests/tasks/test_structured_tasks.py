@@ -13,13 +13,7 @@ from cvljax.tasks.text._valency import valency_roles, within_budgets
 from tests import samples
 from tests.cases import CASES
 from tests.helpers import close, normal
-
-SMALL = {"hidden": 8, "embedding": 4, "batch_size": 16, "buckets": 1, "learning_rate": 0.05}
-SMALL |= {"steps": 60, "dropout": 0.0, "word_dropout": 0.0}
-
-
-def fit(task, out, data):
-    return train.fit(task, out, data=data, devices=1, verbose=False)["metrics"]["test"]
+from tests.tasks.test_tree_tasks import SMALL, fit
 
 
 def test_every_arc_s_relations_are_scored_as_a_given_arc_s_are():
@@ -61,7 +55,7 @@ def test_the_parser_learns_and_explains(tmp_path, settings):
     found = fit(
         Parse(layers=1, **SMALL, **settings), run := tmp_path / "run", tmp_path / "trees.conllu"
     )
-    assert found["labelled_accuracy"] == 100
+    assert found["test"]["labelled_accuracy"] == 100
     (row,) = train.predict(Parse, run, text="a bad cow runs")
     assert (row["heads"], row["relations"][2]) == ([3, 3, 4, 0], "nsubj")
     section = train.explain(Parse, run, tmp_path / "why.html", text="a bad cow runs")[0]
@@ -84,7 +78,7 @@ def test_inference_learns_and_predicts(tmp_path):
     rows = (f"{text},a dog,{label}" for text, label in samples.TEXTS)
     samples.write(data := tmp_path / "pairs.csv", ["premise,hypothesis,label", *rows])
     run = tmp_path / "run"
-    assert fit(AttentionNLI(**SMALL), run, data)["accuracy"] == 100
+    assert fit(AttentionNLI(**SMALL), run, data)["test"]["accuracy"] == 100
     (row,) = train.predict(AttentionNLI, run, premise="a bad cow runs", hypothesis="a dog")
     assert row["label"] == "bad"
     assert train.audit(AttentionNLI, run).groups[0]["examples"] > 1

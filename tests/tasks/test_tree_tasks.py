@@ -95,6 +95,8 @@ def test_every_task_predicts_and_explains(files, tmp_path, task, name, query, an
     assert "words" not in row or "cow" in row["words"]
     section = train.explain(type(task), tmp_path, tmp_path / "why.html", **query)[0]
     assert re.search(r"\d%.*\n  1 a +(\d◄|●)", section.listings["Trees"])
+    if isinstance(task, TreeNLI):
+        assert train.audit(TreeNLI, tmp_path).groups[0]["examples"] > 1
 
 
 def test_attachment_is_scored_by_word(tmp_path):

@@ -31,7 +31,7 @@ from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text._arrays import apply_to, group_scores, label_columns
 from cvljax.tasks.text._pairs import Pairs, audit_pairs, pair_row
 from cvljax.tasks.text._text import Info, TextSettings, check_text, embed, word_vectors
-from cvljax.tasks.text._tree import classify
+from cvljax.tasks.text._tree import QUICK, classify
 from cvljax.tasks.text._tree_data import load_pairs
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._task import Rows, as_path, require_positive
@@ -128,7 +128,7 @@ class AttentionNLI(TextSettings, GroupSettings):
     select: ClassVar[str] = "accuracy"
     maximize: ClassVar[bool] = True
     presets: ClassVar[Mapping[str, Mapping[str, Any]]] = {
-        "quick": {"steps": 30, "eval_every": 15, "batch_size": 16, "hidden": 16, "buckets": 1},
+        "quick": QUICK,
         "paper": {"steps": 170_000, "eval_every": 17_000, "hidden": 300, "learning_rate": 4e-4},
     }
     queries: ClassVar[Mapping[str, type]] = {"predict": Pairs}

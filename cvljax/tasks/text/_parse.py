@@ -25,11 +25,7 @@ from cvljax.tasks._optimizer import make_optimizer
 from cvljax.tasks.text._arrays import CLUES, apply_to, parse_columns
 from cvljax.tasks.text._data import load_parse
 from cvljax.tasks.text._input import Sentences
-from cvljax.tasks.text._parse_decoders import (
-    CRF,
-    Likely,
-    SparseMAP,
-)
+from cvljax.tasks.text._parse_decoders import CRF, Likely, SparseMAP
 from cvljax.tasks.text._text import Info, TextSettings, check_text, embed, word_vectors
 from cvljax.tasks.text._valency import read_valency, valency_roles, within_budgets
 from cvljax.train import Data, Output, Step, Trained

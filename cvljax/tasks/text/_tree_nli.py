@@ -150,10 +150,10 @@ class TreeNLI(TreeSettings, GroupSettings):
         return group_scores(self, model, split)
 
     def audit(self, trained: Trained, splits: Mapping[str, Any], **options: Any) -> Audit:
-        return audit_pairs(self, lambda pairs: self._answer(trained, pairs), splits, **options)
+        def answer(pairs: list[Example]) -> Rows:
+            return [row for row, _ in ask(self, READER, trained, pairs)]
 
-    def _answer(self, trained: Trained, pairs: list[Example]) -> Rows:
-        return [row for row, _ in ask(self, READER, trained, pairs)]
+        return audit_pairs(self, answer, splits, **options)
 
     def predict(self, trained: Trained, query: Query) -> Rows:
         return predict(self, READER, trained, query)
