@@ -36,12 +36,17 @@ def main(options: Options) -> None:
         if options.preset == "paper" and bits == 128:
             settings |= WIDE.get(method, {})
         task = BitVectorVAE.from_preset(options.preset, method=method, bits=bits, **settings)
-        return Row(task, rates(2e-3, 6e-3))
+        # Nothing is tuned again: each method keeps the rate that it chose at the short budget.
+        return Row(task, rates(1e-2 if method in ("gumbel", "sum-and-sample") else 3e-3))
 
     rows = {}
     for bits in (32, 128):
         rows[f"{bits}-sparsemap-budget"] = row("sparsemap", bits, budget=bits // 2)
         rows |= {f"{bits}-{method}": row(method, bits) for method in METHODS}
+        for method in ("k-sparsemax", "sparsemap"):
+            rows[f"{bits}-{method}-slow"] = row(method, bits, score_penalty=0.1)
+        # With one outcome the encoder has no gradient, so this is what a random code is worth.
+        rows[f"{bits}-frozen"] = row("k-sparsemax", bits, k=1)
     run_table("bit-vae", rows, options)
 
 

@@ -12,7 +12,7 @@ from cvljax.report._summary import seconds_per_step
 from cvljax.tasks import EQA, ImageClassification, Sentiment
 from experiments import _plots, _rows
 
-METHODS = ("erm", "mixup", "posterior", "counterfactual")
+METHODS = ("erm", "mixup", "posterior", "counterfactual", "counterfactual-tuned")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

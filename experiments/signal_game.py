@@ -5,16 +5,19 @@ import tyro
 from cvljax.tasks import SignalGame
 from experiments._table import Options, Row, rates, run_table
 
+# The exact sums chose the lower of their two learning rates, so only the samplers go higher.
+SUMMED, SAMPLED = (0.005, 0.02), (0.02, 0.05, 0.12)
 # Tried for the dense sum alone, so that the baseline is not merely untuned.
 FURTHER = [(0.01, 0.1), (0.005, 0.03), (0.01, 0.03), (0.02, 0.03), (0.01, 0.0)]
 
 
 def main(options: Options) -> None:
-    rows = {
-        method: Row(SignalGame.from_preset(options.preset, method=method), rates(0.005, 0.02))
-        for method in SignalGame.methods
-        if method != "sparsemap"  # Over classes it is sparsemax.
-    }
+    def row(method: str) -> Row:
+        tried = SUMMED if method in ("dense", "sparsemax", "k-sparsemax") else SAMPLED
+        return Row(SignalGame.from_preset(options.preset, method=method), rates(*tried))
+
+    # Over classes, sparsemap is sparsemax.
+    rows = {method: row(method) for method in SignalGame.methods if method != "sparsemap"}
     if options.preset != "paper":
         further = [{"learning_rate": rate, "entropy_weight": weight} for rate, weight in FURTHER]
         rows["dense-tuned"] = Row(rows["dense"].task, further)

@@ -71,7 +71,7 @@ def rows_of(table: str, steps: int) -> Rows:
             **{method: {"method": method} for method in ("erm", "randimg", "product")},
         },
         "methods": {
-            **{method: {"method": method} for method in VQA.methods[:5]},
+            **{method: {"method": method} for method in VQA.methods[:6]},
             "erm blind": {**ERM, "blind": True},
         },
         "vqa-cp": {

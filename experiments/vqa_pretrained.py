@@ -1,4 +1,4 @@
-"""Ordinary training on frozen encoders, beside the same questions without their images."""
+"""UpDn and BAN on frozen encoders, with and without the paper's method, and the question alone."""
 
 import dataclasses
 import functools
@@ -22,6 +22,10 @@ class Options(_rows.Options):
 def main(options: Options) -> None:
     erm = {"method": "erm", "where": options.where}
     rows: _rows.Rows = {"erm": erm, "question-only": {**erm, "model": "question-only"}}
+    for model in ("updn", "ban"):
+        for method in ("erm", "counterfactual", "counterfactual-tuned"):
+            row = {"method": method, "model": model, "mix": "encoding"}
+            rows.setdefault(f"{model} {method}".removeprefix("updn "), erm | row)
     make = functools.partial(VQA.from_preset, options.preset)
     _rows.run_rows("vqa", make, rows, options.data, options, lambda runs: {})
 

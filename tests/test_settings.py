@@ -87,7 +87,7 @@ def test_a_flag_that_no_chosen_method_reads_gets_a_warning(command, ignored, cap
 def test_a_setting_that_gets_the_warning_changes_no_objective(kind, table):
     optional = {name for method in table.values() for name in method.settings}
     numbers = {"strength": 0.3, "search_rate": 0.3, "search_steps": 3, "eps": 0.3}
-    values = {**numbers, "rivals_by": "answer_type"}
+    values = {**numbers, "rivals_by": "answer_type", "normalize_weights": True}
     for name, method in table.items():
         task = kind(method=name)
         for setting in optional - set(method.settings) - {"mix", "intervene_on"}:

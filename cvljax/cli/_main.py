@@ -138,7 +138,8 @@ def _run_task(command: str, name: str, arguments: list[str]) -> None:
     from cvljax.train._hosts import is_first
 
     arguments, given = _settings.join_data_flags(kind, arguments), _settings.named_in(arguments)
-    methods = (f"  {each:16}{kind.method_help.get(each, '')}".rstrip() for each in kind.methods)
+    width = max(map(len, kind.methods)) + 2
+    methods = (f"  {x:{width}}{kind.method_help.get(x, '')}".rstrip() for x in kind.methods)
     description = "\n".join([_first_line(kind), "", "Methods:", *methods])
 
     def parse(options: _flags.Options, method: str) -> "tuple[_flags.Options, Task]":

@@ -178,11 +178,12 @@ def make_loss(
             _model=model,
             _rows=rows,
         )
-        losses, weights, u = with_defaults(chosen.terms(problem, key), problem)
+        terms = chosen.terms(problem, key)
+        losses, weights, u = with_defaults(terms, problem)
         info = Info(
             jnp.where(rows.real, losses * weights, 0), weights, u, scored.correct, scored.aux
         )
         value = risk(losses, weights, where=rows.real, axis_name=axis_name)
-        return value, (State(state.step + 1, posterior), info)
+        return value, (State(state.step + 1, terms.posterior or posterior), info)
 
     return loss

@@ -13,8 +13,8 @@ from cvljax._core.tracing import vary, varying_axes
 from cvljax.counterfactual._intervene import intervene
 from cvljax.counterfactual._masking import CSS
 from cvljax.counterfactual._posterior import BetaPosterior
-from cvljax.counterfactual._problem import Info, Objective, Problem, Terms
-from cvljax.counterfactual._risk import importance_weight
+from cvljax.counterfactual._problem import Info, Objective, Problem, Scored, Terms
+from cvljax.counterfactual._risk import check_clip, importance_weight, risk
 from cvljax.counterfactual._rivals import Rival
 from cvljax.counterfactual._search import search
 from cvljax.counterfactual._shortcuts import Discount, RandImg
@@ -33,7 +33,7 @@ class Mixup(Objective):
     """Mix all modalities, and the losses of both answers, with one partner and one u.
 
     Attributes:
-        alpha: u is drawn from Beta(alpha, alpha).
+        alpha: u is drawn from Beta(alpha, alpha). An example keeps the larger of u and 1 - u.
 
     References:
         Zhang et al. (2018), mixup: Beyond Empirical Risk Minimization, arXiv:1710.09412.
@@ -50,6 +50,9 @@ class Mixup(Objective):
         index = problem.draw_partners(partner_key)
         partner, masks = problem.partners(index)
         share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.keys(u_key))
+        # By symmetry the mean loss is the same. Otherwise half of the batch would give way to
+        # partners, which repeat, and many examples would go unseen.
+        share = jnp.maximum(share, 1 - share)
         u = dict.fromkeys(problem.factual, shard_like(share, problem._rows.real))
         mixed = intervene(problem.factual, partner, u, partner_mask=masks)
         theirs = problem.take(problem.batch, index)
@@ -68,15 +71,17 @@ class Posterior(Objective):
         clip: M, the largest importance weight.
         eps: Eq. 2's threshold.
         ordinary_steps: The number of ordinary steps before each reweighted one.
+        normalize: Whether the weights are divided by their mean over the global batch, so that
+            they do not raise the size of the step.
     """
 
     clip: float = 10.0
     eps: float = 0.0
     ordinary_steps: int = 1
+    normalize: bool = False
 
     def __post_init__(self) -> None:
-        if not self.clip > 0:
-            raise ValueError(f"clip must be positive, not {self.clip}.")
+        check_clip(self.clip)
         check_range(self.eps, "eps", 0, 1)
         check_count(self.ordinary_steps, "ordinary_steps", minimum=0)
 
@@ -85,22 +90,36 @@ class Posterior(Objective):
     ) -> dict[str, Array]:
         return u
 
-    def terms(self, problem: Problem, key: Array) -> Terms:
-        losses, ones = problem.prediction.loss, jnp.ones_like(problem.prediction.log_prob)
-        axes = varying_axes((losses, ones, problem._rows.real))
+    def _propose(self, problem: Problem, key: Array) -> tuple[dict[str, Array], dict[str, Array]]:
+        """For each modality, the partners' indices and u."""
 
         def draw(keys: Array) -> tuple[Array, Array]:
             shares = jax.vmap(problem.posterior.sample)(problem.keys(keys[1]))
             return problem.draw_partners(keys[0]), shares
 
+        # Sorted, so that the draws do not depend on the order that the user lists them in.
+        names = sorted(problem.factual)
+        drawn = jax.vmap(draw)(jax.random.split(key, (len(names), 2)))
+        index, u = (dict(zip(names, each, strict=True)) for each in drawn)
+        return index, self._refine(problem, *problem.partners(index), u)
+
+    def _score(self, problem: Problem, index: dict[str, Array], u: dict[str, Array]) -> Scored:
+        partner, masks = problem.partners(index)
+        return problem.score(intervene(problem.factual, partner, u, self.eps, partner_mask=masks))
+
+    def _normalized(self, problem: Problem, weights: Array) -> Array:
+        if not self.normalize:
+            return weights
+        mean = risk(weights, where=problem._rows.real, axis_name=problem._rows.axis_name)
+        return weights / jnp.maximum(mean, jnp.finfo(weights.dtype).tiny)
+
+    def terms(self, problem: Problem, key: Array) -> Terms:
+        losses, ones = problem.prediction.loss, jnp.ones_like(problem.prediction.log_prob)
+        axes = varying_axes((losses, ones, problem._rows.real))
+
         def intervened() -> tuple[Array, dict[str, Array]]:
-            # Sorted, so that the draws do not depend on the order that the user lists them in.
-            names = sorted(problem.factual)
-            index, shares = jax.vmap(draw)(jax.random.split(key, (len(names), 2)))
-            partner, masks = problem.partners(dict(zip(names, index, strict=True)))
-            u = self._refine(problem, partner, masks, dict(zip(names, shares, strict=True)))
-            mixed = intervene(problem.factual, partner, u, self.eps, partner_mask=masks)
-            log_p = problem.score(mixed).log_prob
+            index, u = self._propose(problem, key)
+            log_p = self._score(problem, index, u).log_prob
             weights = importance_weight(problem.prediction.log_prob, log_p, self.clip)
             result = jax.tree.map(lambda x: x.astype(ones.dtype), (weights, u))
             result = shard_like(lax.stop_gradient(result), ones)
@@ -111,7 +130,7 @@ class Posterior(Objective):
             intervened,
             lambda: vary((ones, dict.fromkeys(problem.factual, ones)), axes),
         )
-        return Terms(losses, weights, u)
+        return Terms(losses, self._normalized(problem, weights), u)
 
     def _reweights(self, step: Array) -> Array:
         return step % (self.ordinary_steps + 1) == self.ordinary_steps

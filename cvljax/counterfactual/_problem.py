@@ -91,6 +91,8 @@ class Terms(NamedTuple):
     """Ones by default. Gradients flow through them unless the objective stops them."""
     u: dict[str, Float[Array, "batch"]] | None = None
     """How much of each modality was kept, for `Info.u`; ones by default."""
+    posterior: BetaPosterior | None = None
+    """For an objective that counts something else; `Problem.posterior` by default."""
 
 
 @dataclasses.dataclass(frozen=True, init=False)

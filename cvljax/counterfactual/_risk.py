@@ -10,6 +10,11 @@ from jaxtyping import Array, ArrayLike, Bool, Float
 from cvljax._core.arrays import as_float, as_mask, broadcast, widen
 
 
+def check_clip(clip: float) -> None:
+    if not isinstance(clip, jax.core.Tracer) and not clip > 0:
+        raise ValueError(f"clip must be positive, not {clip}.")
+
+
 def importance_weight(
     log_p: Float[ArrayLike, "*batch"],
     log_p_counterfactual: Float[ArrayLike, "*batch"],
@@ -37,8 +42,7 @@ def importance_weight(
         raise ValueError(
             f"log_p_counterfactual has shape {other.shape}, but log_p has {factual.shape}."
         )
-    if not isinstance(clip, jax.core.Tracer) and not clip > 0:
-        raise ValueError(f"clip must be positive, not {clip}.")
+    check_clip(clip)
     impossible = (factual == -jnp.inf) & (other == -jnp.inf)
     log_ratio = jnp.where(impossible, 0, widen(factual) - widen(other))
     clipped = log_ratio >= jnp.log(clip)

@@ -1,5 +1,6 @@
 """Flax NNX layers and models."""
 
+from cvljax.nn._ban import BAN
 from cvljax.nn._experts import Routing, SparseExperts
 from cvljax.nn._latent_tree import ArcScorer, LatentTreeEncoder, TreeEncoding
 from cvljax.nn._multi_head import SparseMultiHeadAttention
@@ -14,6 +15,7 @@ from cvljax.nn._tree_lstm import TreeLSTM, TreeStates
 from cvljax.nn._updn import UpDn
 
 __all__ = [
+    "BAN",
     "ArcScorer",
     "Attended",
     "Encoded",

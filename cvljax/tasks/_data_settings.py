@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from cvljax._io.errors import InputError
 from cvljax.data import Selection
 from cvljax.train import Task
 
@@ -31,6 +32,11 @@ class GroupSettings(Task):
 
     group_by: tuple[str, ...] = dataclasses.field(default=(), metadata={"movable": True})
     """Columns of the table, by each of whose values the accuracy is reported too."""
+
+
+def check_fraction(fraction: float) -> None:
+    if not 0 < fraction <= 1:
+        raise InputError(f"fraction must be in (0, 1], not {fraction}.")
 
 
 def selection(task: Task) -> Selection:

@@ -29,6 +29,8 @@ class InterventionSettings(Task):
     """Interventions smaller than this are dropped (Eq. 2)."""
     ordinary_steps: int = 1
     """Ordinary steps before each reweighted one."""
+    normalize_weights: bool = False
+    """Divide the importance weights by their mean over the batch."""
     lam: float = 1.0
     """The weight of changing the answer against keeping the input (Eq. 3)."""
     search_rate: float | None = None
@@ -44,11 +46,12 @@ def ascent(task: InterventionSettings) -> dict[str, Any]:
 
 
 def _reweighting(task: InterventionSettings) -> dict[str, Any]:
-    return {"clip": task.clip, "eps": task.eps, "ordinary_steps": task.ordinary_steps}
+    shared = {"clip": task.clip, "eps": task.eps, "ordinary_steps": task.ordinary_steps}
+    return {**shared, "normalize": task.normalize_weights}
 
 
 _ASCENT = ("lam", "search_rate", "search_steps")
-_REWEIGHTING = ("prior", "window", "clip", "eps", "ordinary_steps")
+_REWEIGHTING = ("prior", "window", "clip", "eps", "ordinary_steps", "normalize_weights")
 
 ERM = Method[Objective]("Ordinary training.", lambda task: cf.ERM())
 MIXING: dict[str, Method[Objective]] = {
@@ -79,6 +82,29 @@ DISCOUNT = Method[Objective](
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Tuned(Method[Objective]):
+    """A method whose settings are fixed, so that no flag's default can pass for one of them."""
+
+    _: dataclasses.KW_ONLY
+    window: float
+
+
+def tuned(*, clip: float = 2.0, normalize: bool = False) -> Tuned:
+    """counterfactual-tuned. The defaults did best over the cells of experiments.readings."""
+    lam, window = 10.0, 10.0
+    # One step of the ascent goes as far as the paper's ten.
+    fixed = cf.Counterfactual(clip=clip, lam=lam, normalize=normalize, steps=1, lr=0.1, unroll=True)
+    flags = f"--clip {clip:g} --lam {lam:g} --window {window:g} --search-steps 1 --search-rate 0.1"
+    return Tuned(
+        f"counterfactual with {flags}{' --normalize-weights' * normalize}.",
+        lambda task: dataclasses.replace(fixed, eps=task.eps, ordinary_steps=task.ordinary_steps),
+        ("prior", "eps", "ordinary_steps"),
+        partners=True,
+        window=window,
+    )
+
+
 def choose_objective(
     task: InterventionSettings, methods: Mapping[str, Method[Objective]]
 ) -> Objective:
@@ -102,8 +128,10 @@ def check_interventions(
         )
 
 
-def first_state(task: InterventionSettings) -> cf.State:
-    return cf.init_state(cf.BetaPosterior(task.prior, task.prior, task.window))
+def first_state(task: InterventionSettings, methods: Mapping[str, Method[Objective]]) -> cf.State:
+    method = methods.get(task.method)
+    window = method.window if isinstance(method, Tuned) else task.window
+    return cf.init_state(cf.BetaPosterior(task.prior, task.prior, window))
 
 
 def intervene(

@@ -4,6 +4,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from scipy import stats
 
 from cvljax import counterfactual as cf
 from cvljax import expectation, sparsemax
@@ -77,6 +78,24 @@ def test_two_examples_are_each_others_partners(objective):
 
 
 @pytest.mark.wide
+def test_normalised_weights_are_the_plain_ones_over_their_mean():
+    plain, scaled = (
+        run(jax.jit(cf.make_loss(encode, log_prob, cf.Posterior(ordinary_steps=0, normalize=on))))
+        for on in (False, True)
+    )
+    mean = plain[3].weights.mean()
+    assert abs(mean - 1) > 0.1
+    close(scaled[:2], jax.tree.map(lambda x: x / mean, plain[:2]))
+
+
+def test_mixup_keeps_the_larger_share_of_every_example():
+    batch = jax.tree.map(lambda x: np.concatenate([x] * 80), BATCH)
+    loss = jax.jit(cf.make_loss(encode, log_prob, cf.Mixup(1.0)))
+    u = loss(PARAMS, cf.init_state(), KEY, batch)[1][1].u["image"]
+    assert stats.kstest(u, stats.uniform(0.5, 0.5).cdf).pvalue > 0.01
+
+
+@pytest.mark.wide
 def test_the_search_starts_from_the_posteriors_draw():
     def shares(objective):
         return run(jax.jit(cf.make_loss(encode, log_prob, objective, modalities=["image"])))[3].u
@@ -94,7 +113,7 @@ def test_the_search_starts_from_the_posteriors_draw():
     [
         (cf.Mixup(1.0), log_prob),
         (cf.Discount(), log_prob),
-        pytest.param(cf.Counterfactual(ordinary_steps=0), latent_region, marks=pytest.mark.wide),
+        (cf.Counterfactual(ordinary_steps=0, normalize=True), latent_region),
     ],
 )
 def test_devices_and_padding_change_nothing(objective, model):

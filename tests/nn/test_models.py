@@ -1,3 +1,4 @@
+import functools
 import io
 import zipfile
 
@@ -9,9 +10,9 @@ from flax import nnx
 from PIL import Image
 from safetensors.numpy import load_file, save_file
 from scipy import stats
-from scipy.special import expit
+from scipy.special import expit, softmax
 
-from cvljax.nn import ResNet18, UpDn
+from cvljax.nn import BAN, ResNet18, UpDn
 from cvljax.nn._layers import GRU
 from cvljax.nn._resnet import _download
 from cvljax.tasks.latent._pixels import pixel_loss
@@ -33,10 +34,11 @@ def test_gru_matches_a_plain_loop():
     close(gru(x[None], np.arange(4)[None] < 3)[0], state)
 
 
-def test_updn_ignores_padding():
+@pytest.mark.parametrize("network", [UpDn, functools.partial(BAN, glimpses=2)])
+def test_a_vqa_network_ignores_padding(network):
     @jax.jit
     def logits(words, regions):
-        model = UpDn(5, 4, 3, embedding=2, hidden=8, rngs=nnx.Rngs(0))
+        model = network(5, 4, 3, embedding=2, hidden=8, rngs=nnx.Rngs(0))
         return model(words, jnp.isfinite(words[..., 0]), regions, jnp.isfinite(regions[..., 0]))
 
     words, regions = normal(0, 2, 3, 2), normal(1, 2, 4, 3)
@@ -44,6 +46,28 @@ def test_updn_ignores_padding():
     expected = logits(words, regions)
     assert np.abs(expected).max() > 1e-3
     close(logits(*padded), expected)
+
+
+def test_ban_follows_the_equations_of_its_paper():
+    model = nnx.jit(lambda: BAN(5, 4, 3, embedding=2, hidden=6, glimpses=2, rngs=nnx.Rngs(0)))()
+    words, regions = normal(0, 1, 3, 2), normal(1, 1, 4, 3)
+    masks = np.ones((1, 3), bool), np.ones((1, 4), bool)
+
+    def linear(layer, x):
+        # The norms start as those of the directions.
+        return x @ np.float64(layer.direction[...]) + np.float64(layer.bias[...])
+
+    def relu(layer, x):
+        return np.maximum(linear(layer, x), 0)
+
+    x, y = np.float64(nnx.jit(BAN.read)(model, words, masks[0])[0]), regions[0]
+    u, v = relu(model.word_key, x), relu(model.region_key, y)
+    for p, glimpse in zip(np.float64(model.maps[...]), model.glimpses, strict=True):
+        attention = softmax([[p @ (word * region) for region in v] for word in u])
+        pairs = zip(relu(glimpse.question, x).T, relu(glimpse.image, y).T, strict=True)
+        x = x + linear(glimpse.project, np.array([a @ attention @ b for a, b in pairs]))
+    found = nnx.jit(BAN.__call__)(model, words, masks[0], regions, masks[1])
+    close(found[0], linear(model.answer, relu(model.joint, x.sum(0))), atol=1e-5)
 
 
 def test_the_vaes_bound_matches_scipys_densities():

@@ -6,6 +6,7 @@ import json
 import jax
 import numpy as np
 import pytest
+import tyro
 
 from cvljax import train
 from cvljax.tasks import TASKS, SemisupVAE
@@ -68,6 +69,17 @@ def test_one_device_and_four_take_the_same_first_step(name, settings, tmp_path):
     one, four = (first_step(task, data, devices) for devices in (1, 4))
     assert max(np.abs(g).max() for g in jax.tree.leaves(one[0])) > 1e-3
     close(four, one, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize("name", ["vqa", "sentiment", "image", "eqa"])
+def test_the_tuned_method_is_what_its_help_says(name):
+    kind = TASKS[name]
+    flags = kind.method_help["counterfactual-tuned"].removeprefix("counterfactual with ")
+    said = tyro.cli(kind, args=[*flags.removesuffix(".").split(), "--method", "counterfactual"])
+    # Settings that it does not read must not reach it.
+    tuned = kind(method="counterfactual-tuned", window=3.0, clip=7.0)
+    assert tuned.objective() == dataclasses.replace(said.objective(), unroll=True)
+    assert tuned.init_state({}, None).posterior.window == said.window
 
 
 def array_names(name, root):

@@ -8,6 +8,7 @@ from flax import nnx
 from PIL import Image
 
 from cvljax import train
+from cvljax._io.run_folder import RunFolder
 from cvljax.tasks import ImageClassification
 from cvljax.tasks._optimizer import learning_rate
 from cvljax.tasks._smallest_change import smallest_change
@@ -61,6 +62,15 @@ def test_one_device_and_four_agree_with_batch_statistics(photos, method):
 
 
 @pytest.mark.wide
+def test_the_tuned_method_intervenes(photos, tmp_path):
+    task = ImageClassification(method="counterfactual-tuned", **SMALL | {"steps": 6})
+    train.fit(task, tmp_path, data=photos, devices=1, verbose=False)
+    row = RunFolder(tmp_path).rows()[0]
+    assert row["u_image"] < 0.9
+    assert abs(row["weight"] - 1) > 0.01
+
+
+@pytest.mark.wide
 def test_from_folders_to_the_pixels_that_matter(photos, tmp_path):
     run, page = tmp_path / "run", tmp_path / "why.html"
     found = train.fit(ImageClassification(**SMALL), run, data=photos, devices=1, verbose=False)
@@ -103,6 +113,19 @@ def test_other_folders_are_all_for_testing(photos, tmp_path):
     shutil.copytree(photos / "Red", tmp_path / "pink")
     with pytest.raises(InputError, match="the class 'pink', which the training split lacks"):
         load(task, tmp_path, data.info)
+
+
+def test_a_fraction_keeps_every_class_and_the_other_splits(photos):
+    whole, half, least = (
+        load(ImageClassification(fraction=share, **SMALL), photos).splits
+        for share in (1, 0.5, 0.01)
+    )
+    for part, count in ((half, 4), (least, 1)):
+        assert np.bincount(part["train"].labels[part["train"].rows]).tolist() == [count] * 3
+        assert set(part["train"].rows) < set(whole["train"].rows)
+        assert part["test"].rows.tolist() == whole["test"].rows.tolist()
+    with pytest.raises(InputError, match="fraction must be in"):
+        ImageClassification(fraction=0)
 
 
 def test_copies_of_an_image_stay_in_one_split(photos, tmp_path):

@@ -1,4 +1,5 @@
 import base64
+import dataclasses
 import functools
 import io
 import itertools
@@ -126,6 +127,28 @@ def test_the_bit_vaes_figures_match_enumeration(method):
         close(
             (rate, distortion), (4 * np.log(2) - entr(q).sum(-1), -(q * log_p).sum(-1)), atol=1e-4
         )
+
+
+def test_the_score_penalty_fades_and_stays_out_of_validation():
+    images = {"image": np.random.default_rng(0).integers(0, 256, (3, 6), np.uint8)}
+    plain = BitVectorVAE(method="dense", bits=2, hidden=8, steps=100)
+    slow = dataclasses.replace(plain, score_penalty=0.5)
+
+    def compute(step):
+        model = plain.build({"pixels": 6}, nnx.Rngs(0))
+
+        def added(name, number):
+            at = dataclasses.replace(step, number=number)
+            more, less = (getattr(task, name)(model, images, at).loss for task in (slow, plain))
+            return more - less
+
+        squares = (model.encoder(np.float32(images["image"] / 255)) ** 2).sum(1)
+        return squares, [added("loss", n) for n in (0, 40, 90)], added("evaluate", 0)
+
+    squares, training, held_out = on_rows(3, compute)
+    close(
+        (training, held_out), ([0.5 * squares, 0.25 * squares, 0 * squares], 0 * squares), atol=1e-4
+    )
 
 
 def test_methods_that_do_not_apply_are_refused_or_left_out(tmp_path, capsys):

@@ -113,3 +113,12 @@ def test_a_list_of_labels_is_not_read_as_one_label(tmp_path):
     (tmp_path / "reviews.jsonl").write_text('{"text": "fine", "label": [1, 2]}')
     with pytest.raises(InputError, match="line 1: label must be text or a number"):
         load(Sentiment(), tmp_path)
+
+
+def test_a_fraction_keeps_every_label_and_the_other_splits(files):
+    whole, least = (
+        load(Sentiment(fraction=share, phrases=False, **SMALL), files / "trees.txt").splits
+        for share in (1, 0.01)
+    )
+    assert sorted(least["train"][np.arange(len(least["train"]))]["label"].tolist()) == [0, 1]
+    assert (len(whole["train"]), len(least["test"])) == (32, len(whole["test"]))

@@ -195,6 +195,9 @@ def traced_step(task):
         {"method": "posterior", "model": "question-only"},
         {"method": "randimg", "attention": "latent-set"},
         {"method": "css", "attention": "latent-region", "model": "pythia"},
+        {"method": "counterfactual", "mix": "encoding", "model": "ban"},
+        {"method": "lmh", "attention": "sparsemax", "model": "ban"},
+        {"method": "discount", "model": "ban"},
     ],
     ids=lambda settings: settings["method"],
 )
@@ -202,6 +205,22 @@ def test_other_pairings_give_one_loss_per_row(settings):
     gradients, totals, *_ = traced_step(task := VQA(**TINY, **settings))
     assert {"loss", "accuracy", "loss_variance"} <= set(totals)
     assert ("expert" in gradients) == (task.method in ("lmh", "q-adv"))
+
+
+def test_the_tasks_ban_is_the_public_one_wherever_the_question_is_cut():
+    model, batch = model_and_batch(model="ban", mean_words=True)
+
+    @nnx.jit
+    def answers(model):
+        inputs = model.encode(batch, words=True)
+        plain = model.network(*inputs["question"], *inputs["image"][::2])
+        return plain, model(inputs), model(model.encode(batch))
+
+    plain, from_words, from_states = answers(model)
+    close((from_words.logits, from_states), (plain, from_words), atol=1e-5)
+    close(from_words.regions.sum(1, where=batch["region_mask"]), np.ones(3))
+    with pytest.raises(InputError, match="ban attends to pairs"):
+        VQA(model="ban", attention="latent-set")
 
 
 def test_pythias_published_schedule():

@@ -95,6 +95,7 @@ def test_the_cache_knows_a_model_by_its_files(tmp_path, data, frozen, monkeypatc
         *({"method": method} for method in VQA.methods),
         *({"attention": kind} for kind in ("sparsemax", "latent-region", "latent-set")),
         {"model": "pythia", "mean_words": False},
+        {"model": "ban"},
         {"model": "question-only"},
     ],
     ids=str,

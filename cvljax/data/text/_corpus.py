@@ -57,6 +57,17 @@ class Corpus:
             shared_by(lambda each: each.text),
         )
 
+    def thin(self, share: float) -> None:
+        """Keep a share of each label's training texts, and at least one."""
+        if share == 1 or "train" not in self.splits:
+            return
+        texts = collections.defaultdict[str, set[str]](set)
+        for example in self.splits["train"]:
+            texts[example.label].add(example.text)
+        kept = {label: choose_share(own, share) or own for label, own in texts.items()}
+        self.splits["train"] = [x for x in self.splits["train"] if x.text in kept[x.label]]
+        self.notes.append(f"--fraction keeps {share:.1%} of the training texts.")
+
     def sample(self, name: str, share: float) -> None:
         """Add a split of training examples."""
         texts = {example.text for example in self.splits["train"]}

@@ -29,6 +29,7 @@ from cvljax.tasks._interventions import (
     choose_objective,
     first_state,
     intervene,
+    tuned,
 )
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
@@ -38,7 +39,7 @@ from cvljax.tasks.eqa._walks import Query
 from cvljax.train import Data, Output, Step, Trained
 from cvljax.train._task import Rows, as_path, require_positive, require_range
 
-METHODS = {"erm": ERM, **MIXING, "discount": DISCOUNT}
+METHODS = {"erm": ERM, **MIXING, "discount": DISCOUNT, "counterfactual-tuned": tuned()}
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -156,15 +157,18 @@ class EQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         return make_optimizer(self)
 
     def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
-        return first_state(self)
+        return first_state(self, METHODS)
+
+    def objective(self) -> cf.Objective:
+        """The method's objective. A subclass may give its own."""
+        return choose_objective(self, METHODS)
 
     def loss(self, model: Navigator, batch: Any, step: Step) -> Output:
         modalities = ["image"] if self.method == "discount" else None
-        objective, predict = choose_objective(self, METHODS), functools.partial(_predict, self)
         return intervene(
-            objective,
+            self.objective(),
             _encode,
-            predict,
+            functools.partial(_predict, self),
             model,
             batch,
             step,

@@ -48,9 +48,10 @@ class BatchMoments:
 
         mean = mean_of(x)
         variance = mean_of((x - mean) ** 2)
-        self._seen[id(layer)] = seen = lax.stop_gradient((mean, variance))
-        for stored, new in zip((layer.mean, layer.variance), seen, strict=True):
-            stored[...] = _MOMENTUM * stored[...] + (1 - _MOMENTUM) * new
+        # With their gradient: a loss under these statistics must see that the weights move them.
+        self._seen[id(layer)] = mean, variance
+        for stored, new in ((layer.mean, mean), (layer.variance, variance)):
+            stored[...] = _MOMENTUM * stored[...] + (1 - _MOMENTUM) * lax.stop_gradient(new)
         return mean, variance
 
     def frozen(self, layer: BatchNorm, x: Array) -> tuple[Array, Array]:

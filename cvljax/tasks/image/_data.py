@@ -74,6 +74,11 @@ def load_images(
         return rest, held
 
     reading.complete(rows, hold_out, lambda x, y: int(store.copies(x, store.digests[y]).sum()))
+    if task.fraction < 1 and "train" in rows:
+        # A class with a single image keeps it.
+        rest, kept = store.hold_out(rows["train"], labels, task.fraction)
+        rows["train"] = np.union1d(kept, rest[~np.isin(labels[rest], labels[kept])])
+        reading.notes.append(f"--fraction keeps {task.fraction:.1%} of the training images.")
     if info is not None and info["data"] != store.fingerprint:
         for name in sorted(rows.keys() - {"train"}):
             if count := store.copies(rows[name], _trained_on(info)).sum():

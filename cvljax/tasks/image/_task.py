@@ -16,7 +16,7 @@ from cvljax import counterfactual as cf
 from cvljax._io.storage import Location
 from cvljax.counterfactual import Objective
 from cvljax.report import Section
-from cvljax.tasks._data_settings import NaturalSettings
+from cvljax.tasks._data_settings import NaturalSettings, check_fraction
 from cvljax.tasks._interventions import (
     ERM,
     MIXING,
@@ -27,6 +27,7 @@ from cvljax.tasks._interventions import (
     first_state,
     held_out_output,
     intervene,
+    tuned,
 )
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import OptimizerSettings, check_optimizer, make_optimizer
@@ -51,6 +52,7 @@ METHODS = {
     "erm": ERM,
     **MIXING,
     "counterfactual": dataclasses.replace(MIXING["counterfactual"], make=_unrolled),
+    "counterfactual-tuned": tuned(),
 }
 
 
@@ -95,6 +97,8 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
     """The side that images are scaled to."""
     held_out: float = 0.1
     """The share of each class's training images for a val or test split that the files lack."""
+    fraction: float = 1.0
+    """The share of each class's training images to learn from."""
     shift: int = 2
     """Training moves each image by up to this many pixels each way."""
     mirror: bool = True
@@ -118,6 +122,7 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
         require_range(self, 0, 1, "held_out")
         require_range(self, 32 if self.network == "vgg-19" else 16, 1025, "image_size")
         require_range(self, 0, self.image_size, "shift")
+        check_fraction(self.fraction)
         check_optimizer(self)
         check_interventions(self, METHODS)
 
@@ -131,7 +136,11 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
         return make_optimizer(self)
 
     def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
-        return first_state(self)
+        return first_state(self, METHODS)
+
+    def objective(self) -> cf.Objective:
+        """The method's objective. A subclass may give its own."""
+        return choose_objective(self, METHODS)
 
     def loss(self, model: Classifier, batch: Any, step: Step) -> Output:
         moments = BatchMoments(step.where, step.axis_name)
@@ -154,8 +163,7 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
                 logits = model(inputs["image"], moments.frozen)
             return classified(logits, batch["label"])
 
-        objective = choose_objective(self, METHODS)
-        return intervene(objective, encode, predict, model, batch, step, pass_factual=True)
+        return intervene(self.objective(), encode, predict, model, batch, step, pass_factual=True)
 
     def evaluate(self, model: Classifier, batch: Any, step: Step) -> Output:
         return held_out_output(classified(model(batch["pixels"] / 255), batch["label"]))

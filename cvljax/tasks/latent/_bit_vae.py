@@ -29,7 +29,7 @@ from cvljax.tasks.latent._latent import (
     review,
 )
 from cvljax.train import Data, Output, Split, Step
-from cvljax.train._task import Metrics, as_path, require_positive
+from cvljax.train._task import Metrics, as_path, require_positive, require_range
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -69,6 +69,9 @@ class BitVectorVAE(EstimatorSettings):
     """The number of latent bits. dense and sparsemax take at most 16."""
     budget: int | None = None
     """The most bits that the encoder may switch on."""
+    score_penalty: float = 0.0
+    """A slower start, such as 0.1: the first weight of the squared scores in the loss. It falls to
+    zero by four fifths of the steps, and until then keeps a sparse support from collapsing."""
     hidden: int = 128
     """The width of the encoder and the decoder."""
     evaluated: int | None = 1024
@@ -87,6 +90,7 @@ class BitVectorVAE(EstimatorSettings):
             name for name in ("budget", "evaluated", "scored") if getattr(self, name) is not None
         )
         require_positive(self, "bits", "hidden", "samples", "examples", *limits)
+        require_range(self, 0, math.inf, "score_penalty")
 
     @property
     def estimator(self) -> latent.Estimator:
@@ -128,17 +132,20 @@ class BitVectorVAE(EstimatorSettings):
         return reconstructions(model, splits["val"], budget=self.budget)
 
     def review(self, rows: Sequence[Mapping[str, Any]]) -> Sequence[str]:
-        return review(self, rows)
+        return review(
+            self, rows, "a larger --score-penalty, such as 0.1, or a lower --learning-rate"
+        )
 
 
 def _bound(task: BitVectorVAE, model: BitVAE, images: Array, step: Step, training: bool) -> Output:
     """The negative ELBO under a uniform prior, in nats."""
     x = images.astype(jnp.float32) / 255
+    scores = model.encoder(x)
     found, state = estimate(
         task,
         BitVector(task.budget),
         lambda image, z: (model.distortion(image, z), None),
-        model.encoder(x),
+        scores,
         images,
         x,
         step,
@@ -147,6 +154,9 @@ def _bound(task: BitVectorVAE, model: BitVAE, images: Array, step: Step, trainin
     rate = task.bits * math.log(2) - found.entropy
     bound = found.loss + rate
     metrics = {"distortion": found.loss, "rate": rate, "elbo_bits_per_dim": _per_dim(bound, x)}
+    if training and task.score_penalty:
+        left = jnp.maximum(1 - step.number / (0.8 * task.steps), 0)
+        bound += task.score_penalty * left * jnp.sum(scores**2, axis=-1)
     return Output(bound, {**metrics, **costs(task, task.bits, found)}, state)
 
 

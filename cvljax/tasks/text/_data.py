@@ -139,6 +139,7 @@ def load_sentiment(task: "Sentiment", path: Path | None, info: Info | None) -> D
     if task.classes == 2:
         keep_two_classes(corpus)
     make_splits(task, corpus, most=LONGEST_TEXT)
+    corpus.thin(task.fraction)
     if info is None:
         info, initial = describe(task, corpus, vectors_for(task, corpus))
     note_unknown_words(corpus, info)

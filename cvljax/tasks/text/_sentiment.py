@@ -17,7 +17,7 @@ from cvljax._io.storage import Location
 from cvljax.data.text import Example, count_words
 from cvljax.report import Section
 from cvljax.tasks._apply import likeliest, require_few, warn_of_unknown_words
-from cvljax.tasks._data_settings import GroupSettings, TableSettings
+from cvljax.tasks._data_settings import GroupSettings, TableSettings, check_fraction
 from cvljax.tasks._groups import accuracy_tables
 from cvljax.tasks._interventions import (
     ERM,
@@ -29,6 +29,7 @@ from cvljax.tasks._interventions import (
     first_state,
     held_out_output,
     intervene,
+    tuned,
 )
 from cvljax.tasks._methods import list_methods
 from cvljax.tasks._optimizer import make_optimizer
@@ -60,7 +61,7 @@ _PAPER = {
 }
 
 
-METHODS = {"erm": ERM, **MIXING}
+METHODS = {"erm": ERM, **MIXING, "counterfactual-tuned": tuned()}
 
 
 def _one_per_row(batch: Any) -> dict[str, Array]:
@@ -115,6 +116,8 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
     """SST: learn from the phrases' labels too. Only whole sentences are scored."""
     edits: Path | None = None
     """Texts with edits that change their label, as in imdb_cad. They are one more test split."""
+    fraction: float = 1.0
+    """The share of each label's training texts to learn from, with all their phrases."""
     max_words: int = 1024
     """Longer texts are not trained on, and a note counts them. They are still scored."""
     dropout: float = 0.4
@@ -131,6 +134,7 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
     def __post_init__(self) -> None:
         super().__post_init__()
         check_text(self, longest=LONGEST_TEXT, directions=1)
+        check_fraction(self.fraction)
         check_interventions(self, METHODS)
         require_range(self, 0, 1, "output_dropout")
         require_positive(self, *(() if self.word_rate is None else ("word_rate",)))
@@ -156,7 +160,11 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
         return TextClassifier(words, *sizes, tree=tree, dropout=self.output_dropout, rngs=rngs)
 
     def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
-        return first_state(self)
+        return first_state(self, METHODS)
+
+    def objective(self) -> cf.Objective:
+        """The method's objective. A subclass may give its own."""
+        return choose_objective(self, METHODS)
 
     def loss(self, model: TextClassifier, batch: Any, step: Step) -> Output:
         def embedded(model: TextClassifier, rows: Any) -> dict[str, Any]:
@@ -172,7 +180,7 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
             each = optax.softmax_cross_entropy_with_integer_labels(parts, jnp.maximum(labels, 0))
             return found._replace(loss=each.sum((1, 2), where=labels >= 0) - found.log_prob)
 
-        objective, rows = choose_objective(self, METHODS), _one_per_row(batch)
+        objective, rows = self.objective(), _one_per_row(batch)
         mixup = self.method == "mixup"
         return intervene(objective, embedded, predict, model, rows, step, mixes_padding=mixup)
 

@@ -10,7 +10,7 @@ from jax import Array
 from cvljax import counterfactual as cf
 from cvljax._io.errors import InputError
 from cvljax.counterfactual import Objective
-from cvljax.tasks._interventions import DISCOUNT, ERM, MIXING, ascent
+from cvljax.tasks._interventions import DISCOUNT, ERM, MIXING, ascent, tuned
 from cvljax.tasks._methods import Method
 from cvljax.tasks.vqa._data import reads_images
 from cvljax.tasks.vqa._expert import CFVQA, Expert, Loss, RUBi, WithoutDirectEffect
@@ -66,7 +66,7 @@ METHODS: dict[str, Method[Objective]] = {
     "erm": ERM,
     **{
         name: dataclasses.replace(method, settings=(*method.settings, "intervene_on", "mix"))
-        for name, method in MIXING.items()
+        for name, method in {**MIXING, "counterfactual-tuned": tuned()}.items()
     },
     "randimg": Method(
         "Penalise the answer's probability under another image.",

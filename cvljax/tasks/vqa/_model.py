@@ -10,7 +10,7 @@ from jax import Array
 
 from cvljax import Mixture, log_expectation, sparsemap, sparsemax
 from cvljax.data.vqa import PADDING
-from cvljax.nn import Pythia, UpDn
+from cvljax.nn import BAN, Pythia, UpDn
 from cvljax.nn._layers import GRU, PatchEncoder, dropout
 from cvljax.structures import BitVector
 from cvljax.tasks.vqa import _tuning
@@ -23,6 +23,7 @@ Inputs = Mapping[str, Any]
 """Each modality's values and, last, its mask of real positions."""
 
 _REGION_DROPOUT = {"resnet18": 0.6, TRANSFORMER: 0.5}
+_MAPPINGS: dict[str, Callable[..., Array]] = {"softmax": jax.nn.softmax, "sparsemax": sparsemax}
 
 
 class Answered(NamedTuple):
@@ -76,6 +77,11 @@ def _mean_word(words: Array, real: Array) -> tuple[Array, Array]:
     return total / jnp.maximum(real.sum(1), 1)[:, None, None], real.any(1, keepdims=True)
 
 
+def _last(states: Array, real: Array) -> Array:
+    last = jnp.argmax(jnp.cumsum(real, axis=1), axis=1)
+    return jnp.take_along_axis(states, last[:, None, None], axis=1)[:, 0]
+
+
 class Model(nnx.Module):
     """A network behind the standardisation and projection of the regions."""
 
@@ -105,10 +111,12 @@ class Model(nnx.Module):
         makers: dict[str, Callable[[], Any]] = {
             "updn": lambda: UpDn(words, answers, width, **shared),
             "pythia": lambda: Pythia(words, answers, width, fusion=task.fusion, **shared),
+            "ban": lambda: BAN(words, answers, width, glimpses=task.glimpses, **shared),
             "question-only": lambda: QuestionOnly(task, words, embedding, answers, rngs),
         }
         self.network: Any = makers[task.model]()
-        self.mean_words, self.given_words = task.mean_words, "word_source" in info
+        self.bilinear, self.given_words = task.model == "ban", "word_source" in info
+        self.mean_words = task.mean_words and not self.bilinear
         if self.given_words:
             self.network.embed = GivenWords(info, embedding, rngs)
         self.widths = self.network.question_width, width, answers
@@ -138,19 +146,37 @@ class Model(nnx.Module):
         # At the paper's size they are most of a pass.
         region_keys = getattr(self.network, "region_key", lambda x: x)(regions)
         return {
-            "question": (question, real if words else jnp.ones(len(real), bool)),
+            "question": (question, real if words or self.bilinear else jnp.ones(len(real), bool)),
             "image": (regions, region_keys, batch["region_mask"]),
         }
 
-    def question(self, inputs: Inputs) -> Array:
-        values, mask = inputs["question"]
-        encoded: Array = self._read(values, mask) if values.ndim == 3 else values
-        return encoded
-
     def _read(self, words: Array, real: Array) -> Any:
-        return self.network.read(*(_mean_word(words, real) if self.mean_words else (words, real)))
+        read = self.network.read(*(_mean_word(words, real) if self.mean_words else (words, real)))
+        # BAN's states have the axes of words, from which the wrapping tells them apart.
+        return {"states": read} if self.bilinear else read
+
+    def _encoded(self, inputs: Inputs) -> Any:
+        values, real = inputs["question"]
+        return self._read(values, real) if getattr(values, "ndim", None) == 3 else values
+
+    def question(self, inputs: Inputs) -> Array:
+        """One vector for each question. BAN's is the state after the last word."""
+        encoded, real = self._encoded(inputs), inputs["question"][1]
+        return _last(encoded["states"], real) if self.bilinear else jnp.asarray(encoded)
+
+    def _bilinear(self, inputs: Inputs, keys: Array | None) -> Answered:
+        states, words = self._encoded(inputs)["states"], inputs["question"][1]
+        regions, region_keys, real = inputs["image"]
+        mapping = _MAPPINGS[self.attention]
+        pairs = self.network.attend(states, words, region_keys, real, mapping=mapping, keys=keys)
+        logits = self.network.classify(states, words, regions, pairs, keys=keys)
+        weights, once = pairs.sum(2).mean(1), jnp.ones(len(real), jnp.int32)
+        image = jnp.einsum("br,brw->bw", weights, regions)
+        return Answered(logits, weights, once, _last(states, words), image, once > 0)
 
     def __call__(self, inputs: Inputs, keys: Array | None = None) -> Answered:
+        if self.bilinear:
+            return self._bilinear(inputs, keys)
         question, (regions, region_keys, real) = self.question(inputs), inputs["image"]
         once, exact = jnp.ones(len(question), jnp.int32), jnp.ones(len(question), bool)
         if isinstance(self.network, QuestionOnly):
@@ -167,8 +193,7 @@ class Model(nnx.Module):
             weights = latent = sparsemax(scores, where=real)
             calls = jnp.sum(latent != 0, axis=-1)
         else:
-            mapping = sparsemax if self.attention == "sparsemax" else jax.nn.softmax
-            weights, calls = mapping(scores, where=real), once
+            weights, calls = _MAPPINGS[self.attention](scores, where=real), once
         image = jnp.einsum("br,brw->bw", weights, regions)
         if latent is None:
             logits = self.network.classify(question, image, keys=keys)

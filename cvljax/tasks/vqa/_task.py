@@ -18,7 +18,12 @@ from cvljax.counterfactual._audit.verdicts import FEWEST
 from cvljax.data.text import TokenizerName
 from cvljax.report import Section
 from cvljax.report._audit import Audit
-from cvljax.tasks._data_settings import GroupSettings, NaturalSettings, TableSettings
+from cvljax.tasks._data_settings import (
+    GroupSettings,
+    NaturalSettings,
+    TableSettings,
+    check_fraction,
+)
 from cvljax.tasks._groups import accuracy_tables, score_groups
 from cvljax.tasks._interventions import (
     InterventionSettings,
@@ -110,6 +115,19 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         # Accuracy in distribution would choose early weights, which still lean on the prior.
         "pretrained/rival": {"choose_weights": "last"},
         "paper": _PAPER,
+        # The authors' 13 epochs of VQA v2, with one drop to a tenth for their two to a quarter.
+        "paper-ban": {
+            **_PAPER,
+            "model": "ban",
+            "steps": 21_400,
+            "eval_every": 1647,
+            "batch_size": 256,
+            "warm_steps": 4940,
+            "rate_drops": (16_470,),
+            "hidden": 1280,
+            "glimpses": 8,
+            "attention_dropout": 0.5,
+        },
         "paper-pythia": {
             **_PAPER,
             "model": "pythia",
@@ -191,20 +209,23 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
     """How often a generated question has its favourite answer; None for no favourite."""
 
     # The network.
-    model: Literal["updn", "pythia", "question-only"] = "updn"
+    model: Literal["updn", "pythia", "ban", "question-only"] = "updn"
     """The network."""
     attention: Literal["softmax", "sparsemax", "latent-region", "latent-set"] = "softmax"
     """A weighted mean of the regions, or an exact sum over which one, or which few, are seen."""
     budget: int = 3
     """latent-set: the most regions in a set."""
     hidden: int = 128
-    """The width of the GRU and of UpDn's joint layers."""
+    """The width of the GRU and of UpDn's and BAN's joint layers."""
     fusion: int = 192
     """The width of Pythia's joint layers."""
+    glimpses: int = 2
+    """The number of BAN's attention maps."""
     embedding: int = 64
     """The width of a word embedding. With --glove it is that file's."""
     mean_words: bool = False
-    """The GRU reads only the mean of a question's embeddings, which suits --text-model."""
+    """The GRU reads only the mean of a question's embeddings, which suits --text-model. BAN
+    always reads every word."""
     region_width: int = 64
     """Regions are first projected to this width, which saves time; 0 keeps theirs."""
     region_dropout: float | None = None
@@ -244,19 +265,24 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         require_positive(self, "image_size", "held_out", *counts)
         require_range(self, 0, 1, "held_out")
         require_range(self, 0, math.inf, "noise")
-        if not 0 < self.fraction <= 1 or not 0 <= (self.bias or 0) <= 1:
-            raise InputError("fraction must be in (0, 1], and bias in [0, 1].")
+        check_fraction(self.fraction)
+        if not 0 <= (self.bias or 0) <= 1:
+            raise InputError(f"bias must be in [0, 1], not {self.bias}.")
         if self.image_size % _data.CELL:
             raise InputError(
                 f"image_size must be a multiple of {_data.CELL}, not {self.image_size}."
             )
-        require_positive(self, "budget", "hidden", "fusion", "embedding")
+        require_positive(self, "budget", "hidden", "fusion", "glimpses", "embedding")
         require_range(self, 0, math.inf, "region_width")
         require_range(self, 0, 1, "attention_dropout", "dropout")
         if self.region_dropout is not None:
             require_range(self, 0, 1, "region_dropout")
         if self.model == "question-only" and self.attention != "softmax":
             raise InputError("The question-only model attends to nothing. Leave --attention out.")
+        if self.model == "ban" and self.attention.startswith("latent"):
+            raise InputError(
+                "ban attends to pairs of a word and a region, by softmax or sparsemax."
+            )
         require_positive(self, "partners", "decisive")
         if not self.max_power > 0:
             raise InputError("max_power must be positive, or inf for no bound.")
@@ -284,7 +310,7 @@ class VQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         return _tuning.slowed(self, make_optimizer(self))
 
     def init_state(self, info: dict[str, Any], key: Array) -> cf.State:
-        return first_state(self)
+        return first_state(self, METHODS)
 
     def objective(self) -> cf.Objective:
         """The method's objective. A subclass may give its own, which intervenes on the image."""

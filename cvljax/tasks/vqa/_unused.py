@@ -23,6 +23,8 @@ def unused(task: "VQA", path: Path | None) -> set[str]:
         "attention attention_dropout region_width": task.model != "question-only",
         "budget": task.attention == "latent-set",
         "fusion": task.model == "pythia",
+        "glimpses": task.model == "ban",
+        "mean_words": task.model != "ban",
         "subtract_prior": False,
     }
     return {name for names, used in used_if.items() if not used for name in names.split()}
