@@ -19,8 +19,9 @@ Knobs = dict[str, float]
 
 
 class Trials:
-    def __init__(self, task: Any, data: Loaded) -> None:
+    def __init__(self, task: Any, data: Loaded, *, shifted: bool = False) -> None:
         self._task, self._data = task, data
+        self._splits = {"accuracy": "val", **({"shifted": "test"} if shifted else {})}
         self._stepper = Stepper(task, data.info, make_mesh(1))
         self._update = jax.jit(self._next_state, static_argnums=(0, 1), donate_argnums=3)
 
@@ -34,6 +35,12 @@ class Trials:
         if method == "counterfactual":
             put("objective", lambda: Reading(**dict(fixed[1]), **knobs))
         return stepper._next_state(*step)
+
+    def _accuracies(self, weights: Any, seed: int) -> dict[str, float]:
+        return {
+            name: self._stepper.evaluate(weights, self._data.splits[split], seed)["accuracy"]
+            for name, split in self._splits.items()
+        }
 
     def run(self, reading: str | dict[str, Any], knobs: Knobs, seed: int) -> dict[str, float]:
         """The best accuracy on val, and u and the variance in the first and the last tenth."""
@@ -53,9 +60,8 @@ class Trials:
                 if (tenth := 10 * step // task.steps) in (0, 9):
                     tenths[tenth].add(jax.device_get(totals))
                 if (step + 1) % task.eval_every == 0:
-                    found = stepper.evaluate(state.weights, self._data.splits["val"], seed)
-                    scores.append(found["accuracy"])
-        result = {"accuracy": max(scores), "seconds": time.monotonic() - started}
+                    scores.append(self._accuracies(state.weights, seed))
+        result = {**max(scores, key=lambda x: x["accuracy"]), "seconds": time.monotonic() - started}
         for when, means in {"first": tenths[0].values(), "last": tenths[9].values()}.items():
             variance = means.get("loss_variance_reweighted", means["loss_variance"])
             result[f"{when} variance"] = variance

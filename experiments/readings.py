@@ -21,7 +21,7 @@ from cvljax.train._batches import load
 from experiments._results import RESULTS, machine
 from experiments._trials import Knobs, Trials
 
-Name = Literal["sst", "cifar", "slake"]
+Name = Literal["sst", "cifar", "slake", "scenes"]
 SEEDS = 3
 # Factors on the learning rate and the weight decay: first for all, and then for erm alone.
 SHARED = [(1, 1), (0.4, 1), (2.5, 1), (1, 5)]
@@ -48,10 +48,12 @@ READINGS: dict[str, dict[str, Any]] = {
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:
     name: tyro.conf.Positional[Name]
-    data: Path
+    data: Path | None = None
+    """scenes are generated, and their shifted test split is scored too. It chooses nothing."""
     glove: Path | None = None
     """sst: the word vectors."""
     fractions: tuple[float, ...] = (1.0, 0.1)
+    rows: tuple[str, ...] = ("erm", "mixup", *READINGS)
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -72,6 +74,8 @@ def stand_in(options: Options, fraction: float) -> Any:
     if options.name == "sst":
         sizes: Any = {"hidden": 32, "batch_size": 64, "steps": 500, "eval_every": 50, "buckets": 1}
         return Sentiment(glove=options.glove, phrases=False, max_words=32, **sizes, **shared)
+    if options.name == "scenes":
+        return VQA(**shared)
     sizes = {"hidden": 128, "region_width": 64, "steps": 600, "eval_every": 150}
     return VQA.from_preset("pretrained", where=("q_lang=en",), mix="encoding", **sizes, **shared)
 
@@ -79,7 +83,8 @@ def stand_in(options: Options, fraction: float) -> Any:
 def study(options: Options, fraction: float, table: dict[str, Any], path: Path) -> None:
     task = stand_in(options, fraction)
     data = load(task, options.data)
-    trials, cell = Trials(task, data), table.setdefault(f"fraction {fraction:g}", {})
+    trials = Trials(task, data, shifted=options.name == "scenes")
+    cell = table.setdefault(f"fraction {fraction:g}", {})
 
     def trial(row: str, knobs: Knobs, seed: int = 0) -> dict[str, float]:
         label = " ".join([f"{row}:", *(f"{k}={v:.3g}" for k, v in knobs.items()), f"seed={seed}"])
@@ -105,10 +110,22 @@ def study(options: Options, fraction: float, table: dict[str, Any], path: Path) 
     for knobs in rows["variance penalty"]:
         # Theorem 4's own factor on the standard deviation, for a single model at 95%.
         knobs["variance_penalty"] = math.sqrt(18 * math.log(200) / len(data.splits["train"]))
-    for row, candidates in rows.items():
-        runs = list(map(functools.partial(trial, row, best(row, candidates)), range(SEEDS)))
-        values = [run["accuracy"] for run in runs]
-        print(f"== {row}: {statistics.fmean(values):.1f} ± {statistics.stdev(values):.1f}")
+    for row in options.rows:
+        runs = list(map(functools.partial(trial, row, best(row, rows[row])), range(SEEDS)))
+        print(f"{options.name}, fraction {fraction:g}, {row}: {summary(runs)}", flush=True)
+
+
+def summary(runs: list[dict[str, float]]) -> str:
+    """The accuracies, and an arrow for each of u and the variance that moves by over a tenth."""
+    each = {name: [run[name] for run in runs] for name in runs[0]}
+    mean = {name: statistics.fmean(values) for name, values in each.items()}
+    scores = [name for name in ("accuracy", "shifted") if name in each]
+    parts = [f"{mean[name]:.1f} ± {statistics.stdev(each[name]):.1f}" for name in scores]
+    for name in ("u", "variance"):
+        if f"last {name}" in mean:
+            ratio = mean[f"last {name}"] / mean[f"first {name}"]
+            parts.append(name[0] + ("↓" if ratio < 0.9 else "↑" if ratio > 1.1 else "→"))
+    return " ".join(parts)
 
 
 def main(options: Options) -> None:

@@ -54,7 +54,7 @@ def test_the_studys_plain_reading_is_the_librarys_objective():
     shared = {"ordinary_steps": 0, "steps": 1, "lr": 0.1}
     found = step_of(Reading(window=1.0, **shared), uncounted_state(0.1))
     expected = step_of(cf.Counterfactual(**shared), cf.init_state(cf.BetaPosterior(window=1.0)))
-    close(jax.tree.leaves(found), jax.tree.leaves(expected))
+    close(tuple(jax.tree.leaves(found)), tuple(jax.tree.leaves(expected)))
 
 
 @pytest.mark.wide

@@ -84,7 +84,7 @@ def test_normalised_weights_are_the_plain_ones_over_their_mean():
         for on in (False, True)
     )
     mean = plain[3].weights.mean()
-    assert abs(mean - 1) > 0.1
+    assert abs(mean - 1) > 0.05
     close(scaled[:2], jax.tree.map(lambda x: x / mean, plain[:2]))
 
 

@@ -7,6 +7,7 @@ from flax import nnx
 from cvljax.data.text import binary_tree, sentence_spans
 from cvljax.tasks.image._batch_norm import BatchMoments, BatchNorm
 from cvljax.tasks.image._classifiers import Classifier, _halve, _larger
+from cvljax.tasks.image._convolution import keeping_size
 from cvljax.tasks.text._binary_tree_lstm import BinaryTreeLSTM
 from tests.helpers import SHARED, SPLIT, close, normal, on_four_devices
 
@@ -101,3 +102,15 @@ def test_the_binary_tree_lstm_is_the_recursive_one():
 
     close(roots, np.stack([encode(i, 0, n)[0] for i, n in enumerate((5, 3, 1))]), atol=1e-5)
     close(phrases[0, :4], np.stack([encode(0, a, b)[0] for a, _, b in trees[0]]), atol=1e-5)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_the_convolutions_gradients_are_jaxs_own(size):
+    def gradients(convolve):
+        def total(x, kernel):
+            y = convolve(x, kernel, (1, 1), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC"))
+            return jnp.sin(y).sum()
+
+        return jax.jit(jax.grad(total, (0, 1)))(normal(0, 2, 4, 5, 3), normal(1, size, size, 3, 2))
+
+    close(gradients(keeping_size), gradients(jax.lax.conv_general_dilated), atol=1e-4)

@@ -11,9 +11,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax import Array
+from jax import Array, lax
 
 from cvljax.tasks.image._batch_norm import BatchNorm, Moments, running
+from cvljax.tasks.image._convolution import keeping_size
 
 Layers = Iterator[tuple[Any, int]]
 """Each stage, which takes `(x, moments)`, and its output's width."""
@@ -23,7 +24,14 @@ def _conv(
     inputs: int, outputs: int, size: int, rngs: nnx.Rngs, stride: int = 1, *, bias: bool = False
 ) -> nnx.Conv:
     return nnx.Conv(
-        inputs, outputs, (size, size), stride, padding=size // 2, use_bias=bias, rngs=rngs
+        inputs,
+        outputs,
+        (size, size),
+        stride,
+        padding=size // 2,
+        use_bias=bias,
+        conv_general_dilated=keeping_size if stride == 1 else lax.conv_general_dilated,
+        rngs=rngs,
     )
 
 
