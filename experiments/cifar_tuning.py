@@ -1,7 +1,4 @@
-"""erm, mixup and the paper's method on CIFAR, with four trials each on validation data.
-
-What the last chooses is the image task's counterfactual-tuned.
-"""
+"""erm, mixup and the paper's method on CIFAR, with four trials each on validation data."""
 
 from typing import Any
 

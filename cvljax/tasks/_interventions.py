@@ -90,9 +90,9 @@ class Tuned(Method[Objective]):
     window: float
 
 
-def tuned(*, clip: float = 2.0, normalize: bool = False) -> Tuned:
-    """counterfactual-tuned. The defaults did best over the cells of experiments.readings."""
-    lam, window = 10.0, 10.0
+def tuned(*, normalize: bool = False) -> Tuned:
+    """counterfactual-tuned. Its numbers did best over the cells of experiments.readings."""
+    clip, lam, window = 2.0, 10.0, 10.0
     # One step of the ascent goes as far as the paper's ten.
     fixed = cf.Counterfactual(clip=clip, lam=lam, normalize=normalize, steps=1, lr=0.1, unroll=True)
     flags = f"--clip {clip:g} --lam {lam:g} --window {window:g} --search-steps 1 --search-rate 0.1"

@@ -52,7 +52,8 @@ METHODS = {
     "erm": ERM,
     **MIXING,
     "counterfactual": dataclasses.replace(MIXING["counterfactual"], make=_unrolled),
-    "counterfactual-tuned": tuned(),
+    # From experiments.cifar_tuning.
+    "counterfactual-tuned": tuned(normalize=True),
 }
 
 
