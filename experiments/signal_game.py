@@ -5,7 +5,7 @@ import tyro
 from cvljax.tasks import SignalGame
 from experiments._table import Options, Row, rates, run_table
 
-# The exact sums chose the lower of their two learning rates, so only the samplers go higher.
+# At 0.005 every sampler is at least 7 points worse on val than at 0.02.
 SUMMED, SAMPLED = (0.005, 0.02), (0.02, 0.05, 0.12)
 # Tried for the dense sum alone, so that the baseline is not merely untuned.
 FURTHER = [(0.01, 0.1), (0.005, 0.03), (0.01, 0.03), (0.02, 0.03), (0.01, 0.0)]

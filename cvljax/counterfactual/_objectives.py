@@ -111,7 +111,7 @@ class Posterior(Objective):
         if not self.normalize:
             return weights
         mean = risk(weights, where=problem._rows.real, axis_name=problem._rows.axis_name)
-        return weights / jnp.maximum(mean, jnp.finfo(weights.dtype).tiny)
+        return weights / jnp.where(mean > 0, mean, 1)
 
     def terms(self, problem: Problem, key: Array) -> Terms:
         losses, ones = problem.prediction.loss, jnp.ones_like(problem.prediction.log_prob)

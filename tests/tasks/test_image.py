@@ -8,7 +8,6 @@ from flax import nnx
 from PIL import Image
 
 from cvljax import train
-from cvljax._io.run_folder import RunFolder
 from cvljax.tasks import ImageClassification
 from cvljax.tasks._optimizer import learning_rate
 from cvljax.tasks._smallest_change import smallest_change
@@ -62,12 +61,13 @@ def test_one_device_and_four_agree_with_batch_statistics(photos, method):
 
 
 @pytest.mark.wide
-def test_the_tuned_method_intervenes(photos, tmp_path):
-    task = ImageClassification(method="counterfactual-tuned", **SMALL | {"steps": 6})
-    train.fit(task, tmp_path, data=photos, devices=1, verbose=False)
-    row = RunFolder(tmp_path).rows()[0]
-    assert row["u_image"] < 0.9
-    assert abs(row["weight"] - 1) > 0.01
+def test_the_tuned_method_intervenes(photos):
+    task = ImageClassification(method="counterfactual-tuned", ordinary_steps=0, **SMALL)
+    data = load(task, photos)
+    totals, plain = (first_step(each, data)[1] for each in (task, ImageClassification(**SMALL)))
+    assert totals["u_image"][0] < 0.9 * 6
+    close(totals["weight"], [6, 6], atol=1e-4)
+    assert abs(totals["loss"][0] / plain["loss"][0] - 1) > 0.01
 
 
 @pytest.mark.wide
