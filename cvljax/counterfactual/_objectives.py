@@ -50,8 +50,8 @@ class Mixup(Objective):
         index = problem.draw_partners(partner_key)
         partner, masks = problem.partners(index)
         share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.keys(u_key))
-        # By symmetry the mean loss is the same. Otherwise half of the batch would give way to
-        # partners, which repeat, and many examples would go unseen.
+        # Otherwise half of the batch would give way to partners, which repeat, and many examples
+        # would go unseen. For inputs of one length, the expected loss is the same by symmetry.
         share = jnp.maximum(share, 1 - share)
         u = dict.fromkeys(problem.factual, shard_like(share, problem._rows.real))
         mixed = intervene(problem.factual, partner, u, partner_mask=masks)

@@ -164,16 +164,15 @@ class EQA(OptimizerSettings, InterventionSettings, TableSettings, NaturalSetting
         return choose_objective(self, METHODS)
 
     def loss(self, model: Navigator, batch: Any, step: Step) -> Output:
-        modalities = ["image"] if self.method == "discount" else None
+        objective = self.objective()
         return intervene(
-            self.objective(),
+            objective,
             _encode,
             functools.partial(_predict, self),
             model,
             batch,
             step,
-            modalities=modalities,
-            mixes_padding=self.method == "mixup",
+            mixes_padding=isinstance(objective, cf.Mixup),
         )
 
     def evaluate(self, model: Navigator, batch: Any, step: Step) -> Output:

@@ -144,7 +144,7 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
         return choose_objective(self, METHODS)
 
     def loss(self, model: Classifier, batch: Any, step: Step) -> Output:
-        moments = BatchMoments(step.where, step.axis_name)
+        objective, moments = self.objective(), BatchMoments(step.where, step.axis_name)
 
         def encode(_: Classifier, batch: Any) -> dict[str, Array]:
             return {
@@ -157,14 +157,14 @@ class ImageClassification(OptimizerSettings, InterventionSettings, NaturalSettin
         ) -> cf.Prediction:
             if factual:
                 logits = model(inputs["image"], moments)
-            elif self.method == "mixup":
+            elif isinstance(objective, cf.Mixup):
                 logits = given(inputs["image"], BatchMoments(step.where, step.axis_name))
             else:
                 # With the factual statistics, each ascent is its own and u = 1 has weight 1.
                 logits = model(inputs["image"], moments.frozen)
             return classified(logits, batch["label"])
 
-        return intervene(self.objective(), encode, predict, model, batch, step, pass_factual=True)
+        return intervene(objective, encode, predict, model, batch, step, pass_factual=True)
 
     def evaluate(self, model: Classifier, batch: Any, step: Step) -> Output:
         return held_out_output(classified(model(batch["pixels"] / 255), batch["label"]))

@@ -181,7 +181,7 @@ class Sentiment(TextSettings, TableSettings, InterventionSettings, GroupSettings
             return found._replace(loss=each.sum((1, 2), where=labels >= 0) - found.log_prob)
 
         objective, rows = self.objective(), _one_per_row(batch)
-        mixup = self.method == "mixup"
+        mixup = isinstance(objective, cf.Mixup)
         return intervene(objective, embedded, predict, model, rows, step, mixes_padding=mixup)
 
     def evaluate(self, model: TextClassifier, batch: Any, step: Step) -> Output:
