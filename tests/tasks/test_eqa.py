@@ -64,7 +64,9 @@ def corridor(tmp_path_factory, monkeypatch):
     "method", ["erm", *(pytest.param(each, marks=pytest.mark.wide) for each in EQA.methods[1:])]
 )
 def test_a_navigator_learns_from_files_and_walks_in_a_users_simulator(corridor, tmp_path, method):
-    task = EQA(method=method, simulator="corridor:make", **SMALL)
+    # A mix blurs the one view that says stop, so it takes longer to learn.
+    longer = {"steps": 200} if method == "mixup" else {}
+    task = EQA(method=method, simulator="corridor:make", **SMALL | longer)
     result = train.fit(task, tmp_path, data=corridor, devices=1, verbose=False)
     found = result["metrics"]["test"]
     assert [found[f"{name}_10"] for name in ("d_0", "d_T", "d_delta", "walks")] == [10, 0, 10, 1]

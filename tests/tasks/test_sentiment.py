@@ -49,7 +49,9 @@ def files(tmp_path_factory):
     ],
 )
 def test_from_training_to_the_word_that_matters(files, tmp_path, capsys, model, method):
-    task = Sentiment(model=model, method=method, edits=files / "edits.tsv", **SMALL)
+    # The explained text has unknown words, which a model ignores only if it has met some.
+    settings = SMALL | {"word_dropout": 0.15, "steps": 120}
+    task = Sentiment(model=model, method=method, edits=files / "edits.tsv", **settings)
     found = train.fit(task, tmp_path, data=files / "trees.txt", devices=1, verbose=False)["metrics"]
     assert found["test"]["accuracy"] == 100
     names = ("accuracy_originals", "accuracy_edits", "accuracy_both", "accuracy")
