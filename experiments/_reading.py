@@ -60,9 +60,11 @@ class Reading(cf.Counterfactual):
         problem = dataclasses.replace(problem, posterior=posterior)
 
         def intervened() -> Any:
-            index, u = self._propose(problem, key)
+            index, u = self._draw(problem, key)
+            partners = problem.partners(index)
+            u = self._refine(problem, *partners, u)
             u = {name: jnp.maximum(x, self.floor) for name, x in u.items()}
-            other = own if on_mixed else self._score(problem, index, u)
+            other = own if on_mixed else self._score(problem, *partners, u)
             return lax.stop_gradient((index, u, other.log_prob, ones * other.correct))
 
         def ordinary() -> Any:
@@ -72,7 +74,7 @@ class Reading(cf.Counterfactual):
         (index, u, log_p, correct), losses = lax.cond(on, intervened, ordinary), own.loss
         if on_mixed:
             # Inside the branch, a CPU takes a hundred times as long for a filter's gradient.
-            other = self._score(problem, index, u)
+            other = self._score(problem, *problem.partners(index), u)
             losses, log_p, correct = other.loss, lax.stop_gradient(other.log_prob), other.correct
         if self.counts == "mixed":
             posterior = self._count(posterior, correct, on)

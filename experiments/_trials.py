@@ -53,11 +53,11 @@ class Trials:
             task=jax.device_put(uncounted_state(task.prior), state.step.sharding)
         )
         batches = training_batches(self._data.splits["train"], stepper.layout, seed, stepper.place)
-        tenths, scores = [Means() for _ in range(10)], []
+        tenths, scores = {0: Means(), 9: Means()}, []
         with contextlib.closing(batches):
             for step in range(task.steps):
                 state, totals = self._update(method, fixed, traced, state, key, next(batches))
-                if (tenth := 10 * step // task.steps) in (0, 9):
+                if (tenth := 10 * step // task.steps) in tenths:
                     tenths[tenth].add(jax.device_get(totals))
                 if (step + 1) % task.eval_every == 0:
                     scores.append(self._accuracies(state.weights, seed))

@@ -20,6 +20,7 @@ ABLATION: Rows = {
     "counterfactual question": {**PLUS_C, "intervene_on": "question"},
     "counterfactual": PLUS_C,
 }
+METHODS = ("erm", "mixup", "posterior", "counterfactual", "counterfactual-tuned", "discount")
 PUBLISHED: Rows = {
     "question-only": {**ERM, "model": "question-only"},
     "erm": ERM,
@@ -71,7 +72,7 @@ def rows_of(table: str, steps: int) -> Rows:
             **{method: {"method": method} for method in ("erm", "randimg", "product")},
         },
         "methods": {
-            **{method: {"method": method} for method in VQA.methods[:6]},
+            **{method: {"method": method} for method in METHODS},
             "erm blind": {**ERM, "blind": True},
         },
         "vqa-cp": {

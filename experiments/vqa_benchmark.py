@@ -19,6 +19,7 @@ ROWS: dict[str, dict[str, Any]] = {
     **{method: {"method": method} for method in VQA.methods},
     "posterior": {"method": "posterior", "ordinary_steps": 0},
     "counterfactual": PLUS_C,
+    "counterfactual-tuned": {**PLUS_C, "method": "counterfactual-tuned"},
     "counterfactual, mixed after the GRU": {**PLUS_C, "mix": "encoding"},
     "counterfactual, images alone": {**PLUS_C, "intervene_on": "image"},
 }

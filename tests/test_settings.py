@@ -9,6 +9,7 @@ from typing import ClassVar, Literal
 
 import pytest
 
+from cvljax import counterfactual as cf
 from cvljax import train
 from cvljax._io.run_folder import RunFolder
 from cvljax.cli import main
@@ -108,6 +109,14 @@ def test_a_command_resumes_a_run_whose_defaults_were_others(capsys):
     ]
     assert "method = clean, width = 7, words = old, steps = 2000" in capsys.readouterr().err
     assert parsed(f"train {OWN} --out run --steps 3000")[0].steps == 3000
+
+
+@pytest.mark.parametrize("method", ["mixup", "erm"])
+def test_a_released_run_keeps_its_mixup_and_says_so_if_that_matters(method, capsys):
+    store(EQA(method=method, prior=0.1), without=["keep_larger"])
+    (task,) = parsed(f"train eqa --method {method} --prior 0.1 --out run")
+    assert task.objective() == (cf.Mixup(keep_larger=False) if method == "mixup" else cf.ERM())
+    assert ("keep_larger = False" in capsys.readouterr().err) == (method == "mixup")
 
 
 def test_a_run_that_does_not_say_what_it_chose_keeps_its_numbers():

@@ -13,11 +13,11 @@ from cvljax.tasks import TASKS
 from cvljax.train import Task
 from cvljax.train._config import (
     check_settings,
-    describe_kept,
     differences,
     find_stored,
     fixed_settings,
     left_to_defaults,
+    tell_kept,
 )
 from cvljax.train._hosts import is_first, on_first
 
@@ -91,8 +91,8 @@ def resumed(task: Task, preset: str, given: Collection[str], runs: Sequence[RunF
             check_settings(run, task, run.config()["seed"])
 
     on_first(check)
-    if kept and is_first():
-        say(describe_kept(kept))
+    if is_first():
+        tell_kept(task, kept)
     return task
 
 

@@ -33,13 +33,18 @@ class Mixup(Objective):
     """Mix all modalities, and the losses of both answers, with one partner and one u.
 
     Attributes:
-        alpha: u is drawn from Beta(alpha, alpha). An example keeps the larger of u and 1 - u.
+        alpha: u is drawn from Beta(alpha, alpha).
+        keep_larger: Whether an example keeps the larger of u and 1 - u. Otherwise half of the batch
+            gives way to partners, which repeat, and many examples go unseen. For inputs of one
+            length, the expected loss is the same by symmetry.
 
     References:
         Zhang et al. (2018), mixup: Beyond Empirical Risk Minimization, arXiv:1710.09412.
     """
 
     alpha: float = 0.1
+    _: dataclasses.KW_ONLY
+    keep_larger: bool = True
 
     def __post_init__(self) -> None:
         if not self.alpha > 0:
@@ -50,9 +55,7 @@ class Mixup(Objective):
         index = problem.draw_partners(partner_key)
         partner, masks = problem.partners(index)
         share = jax.vmap(BetaPosterior(self.alpha, self.alpha).sample)(problem.keys(u_key))
-        # Otherwise half of the batch would give way to partners, which repeat, and many examples
-        # would go unseen. For inputs of one length, the expected loss is the same by symmetry.
-        share = jnp.maximum(share, 1 - share)
+        share = jnp.maximum(share, 1 - share) if self.keep_larger else share
         u = dict.fromkeys(problem.factual, shard_like(share, problem._rows.real))
         mixed = intervene(problem.factual, partner, u, partner_mask=masks)
         theirs = problem.take(problem.batch, index)
@@ -90,8 +93,8 @@ class Posterior(Objective):
     ) -> dict[str, Array]:
         return u
 
-    def _propose(self, problem: Problem, key: Array) -> tuple[dict[str, Array], dict[str, Array]]:
-        """For each modality, the partners' indices and u."""
+    def _draw(self, problem: Problem, key: Array) -> tuple[dict[str, Array], dict[str, Array]]:
+        """For each modality, the partners' indices and the first u."""
 
         def draw(keys: Array) -> tuple[Array, Array]:
             shares = jax.vmap(problem.posterior.sample)(problem.keys(keys[1]))
@@ -101,10 +104,11 @@ class Posterior(Objective):
         names = sorted(problem.factual)
         drawn = jax.vmap(draw)(jax.random.split(key, (len(names), 2)))
         index, u = (dict(zip(names, each, strict=True)) for each in drawn)
-        return index, self._refine(problem, *problem.partners(index), u)
+        return index, u
 
-    def _score(self, problem: Problem, index: dict[str, Array], u: dict[str, Array]) -> Scored:
-        partner, masks = problem.partners(index)
+    def _score(
+        self, problem: Problem, partner: dict[str, Any], masks: dict[str, Any], u: dict[str, Array]
+    ) -> Scored:
         return problem.score(intervene(problem.factual, partner, u, self.eps, partner_mask=masks))
 
     def _normalized(self, problem: Problem, weights: Array) -> Array:
@@ -118,8 +122,10 @@ class Posterior(Objective):
         axes = varying_axes((losses, ones, problem._rows.real))
 
         def intervened() -> tuple[Array, dict[str, Array]]:
-            index, u = self._propose(problem, key)
-            log_p = self._score(problem, index, u).log_prob
+            index, u = self._draw(problem, key)
+            partner, masks = problem.partners(index)
+            u = self._refine(problem, partner, masks, u)
+            log_p = self._score(problem, partner, masks, u).log_prob
             weights = importance_weight(problem.prediction.log_prob, log_p, self.clip)
             result = jax.tree.map(lambda x: x.astype(ones.dtype), (weights, u))
             result = shard_like(lax.stop_gradient(result), ones)

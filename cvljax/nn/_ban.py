@@ -8,7 +8,7 @@ from flax import nnx
 from jaxtyping import Array, Bool, Float
 
 from cvljax._core.arrays import check_count
-from cvljax.nn._layers import GRU, NormedLinear, dropout
+from cvljax.nn._layers import GRU, NormedLinear, dropout, embedding_table
 
 # The attention's rank, as a multiple of `hidden`.
 _RANK = 3
@@ -62,9 +62,7 @@ class BAN(nnx.Module):
         check_count(glimpses, "glimpses")
         self.attention_dropout, self.dropout = attention_dropout, dropout
         self.question_width = hidden
-        self.embed = nnx.Embed(
-            words, embedding, embedding_init=nnx.initializers.normal(1), rngs=rngs
-        )
+        self.embed = embedding_table(words, embedding, rngs)
         self.reader = GRU(embedding, hidden, rngs=rngs)
         self.region_key = NormedLinear(region_width, _RANK * hidden, rngs=rngs)
         self.word_key = NormedLinear(hidden, _RANK * hidden, rngs=rngs)

@@ -23,6 +23,11 @@ def dropout(x: Array, rate: float, keys: Array | None, stream: int) -> Array:
     return jnp.where(jax.vmap(draw)(keys), x / (1 - rate), 0)
 
 
+def embedding_table(count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
+    """Vectors of unit variance, as PyTorch starts them. Flax's are smaller by √width."""
+    return nnx.Embed(count, width, embedding_init=nnx.initializers.normal(1), rngs=rngs)
+
+
 class MLP(nnx.Module):
     """Linear layers of the given widths, with a ReLU between them."""
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from cvljax.nn._layers import GRU, NormedLinear
+from cvljax.nn._layers import GRU, NormedLinear, embedding_table
 from cvljax.nn._updn import RegionAttention
 
 _GLIMPSES = 2
@@ -47,9 +47,7 @@ class Pythia(RegionAttention):
     ) -> None:
         self.attention_dropout, self.dropout = attention_dropout, dropout
         self.question_width = width = _GLIMPSES * hidden
-        self.embed = nnx.Embed(
-            words, embedding, embedding_init=nnx.initializers.normal(1), rngs=rngs
-        )
+        self.embed = embedding_table(words, embedding, rngs)
         self.reader = GRU(embedding, hidden, rngs=rngs)
         self.word_key = NormedLinear(hidden, -(-hidden // 2), rngs=rngs)
         self.glimpses = NormedLinear(-(-hidden // 2), _GLIMPSES, rngs=rngs)

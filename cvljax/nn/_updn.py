@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float
 
-from cvljax.nn._layers import GRU, NormedLinear, dropout
+from cvljax.nn._layers import GRU, NormedLinear, dropout, embedding_table
 
 
 class RegionAttention(nnx.Module):
@@ -102,9 +102,7 @@ class UpDn(RegionAttention):
     ) -> None:
         self.attention_dropout, self.dropout = attention_dropout, dropout
         self.question_width = hidden
-        self.embed = nnx.Embed(
-            words, embedding, embedding_init=nnx.initializers.normal(1), rngs=rngs
-        )
+        self.embed = embedding_table(words, embedding, rngs)
         self.reader = GRU(embedding, hidden, rngs=rngs)
         self.region_key = NormedLinear(region_width, hidden, rngs=rngs)
         self.question_key = NormedLinear(hidden, hidden, rngs=rngs)

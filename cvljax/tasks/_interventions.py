@@ -21,6 +21,8 @@ from cvljax.train._task import require_positive, require_range
 class InterventionSettings(Task):
     prior: float = 0.1
     """u has the prior Beta(prior, prior), from which mixup draws too."""
+    keep_larger: bool = dataclasses.field(default=True, metadata={"absent": False})
+    """In mixup, each example keeps the larger share of its mix."""
     window: float = 10.0
     """The most that the posterior's counts may total."""
     clip: float = 10.0
@@ -69,8 +71,8 @@ MIXING: dict[str, Method[Objective]] = {
     ),
     "mixup": Method(
         "Train on mixed inputs with mixed answers.",
-        lambda task: cf.Mixup(task.prior),
-        ("prior",),
+        lambda task: cf.Mixup(task.prior, keep_larger=task.keep_larger),
+        ("prior", "keep_larger"),
         partners=True,
     ),
 }

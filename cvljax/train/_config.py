@@ -167,14 +167,16 @@ def keep_older(task: T, runs: Sequence[RunFolder], verbose: bool) -> T:
         for name, value in older.items()
         if getattr(stored, name) == value != getattr(task, name) == getattr(kind, name)
     }
-    if kept and verbose:
-        say(describe_kept(kept))
+    if verbose:
+        tell_kept(task, kept)
     return dataclasses.replace(task, **kept)
 
 
-def describe_kept(kept: dict[str, Any]) -> str:
-    listed = ", ".join(f"{name} = {value}" for name, value in kept.items())
-    return f"The stored run keeps its own settings: {listed}."
+def tell_kept(task: Task, kept: dict[str, Any]) -> None:
+    """Name the stored settings that replace the defaults, if the method reads them."""
+    unused = Task.unused_settings(task, None)
+    if listed := [f"{name} = {value}" for name, value in kept.items() if name not in unused]:
+        say(f"The stored run keeps its own settings: {', '.join(listed)}.")
 
 
 def check_settings(run: RunFolder, task: Task, seed: int) -> None:

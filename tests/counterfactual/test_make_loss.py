@@ -88,11 +88,12 @@ def test_normalised_weights_are_the_plain_ones_over_their_mean():
     close(scaled[:2], jax.tree.map(lambda x: x / mean, plain[:2]))
 
 
-def test_mixup_keeps_the_larger_share_of_every_example():
+@pytest.mark.parametrize(("settings", "least"), [({}, 0.5), ({"keep_larger": False}, 0)])
+def test_mixup_keeps_the_larger_share_unless_told_not_to(settings, least):
     batch = jax.tree.map(lambda x: np.concatenate([x] * 80), BATCH)
-    loss = jax.jit(cf.make_loss(encode, log_prob, cf.Mixup(1.0)))
+    loss = jax.jit(cf.make_loss(encode, log_prob, cf.Mixup(1.0, **settings)))
     u = loss(PARAMS, cf.init_state(), KEY, batch)[1][1].u["image"]
-    assert stats.kstest(u, stats.uniform(0.5, 0.5).cdf).pvalue > 0.01
+    assert stats.kstest(u, stats.uniform(least, 1 - least).cdf).pvalue > 0.01
 
 
 @pytest.mark.wide

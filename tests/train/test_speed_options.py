@@ -11,6 +11,7 @@ from flax import nnx
 
 from cvljax.train import InputError
 from cvljax.train._batches import Layout, evaluation_batches, load, make_batch, training_batches
+from cvljax.train._precision import use_bfloat16
 from cvljax.train._steps import Stepper, make_mesh
 from tests.helpers import close
 from tests.runs import finish, fit, log, snapshot, start
@@ -63,6 +64,18 @@ def test_bfloat16_multiplies_in_that_type_and_keeps_float32_weights():
     assert all("f32" not in line for line in products)
     state, _ = stepper.update(*given)
     assert {leaf.dtype for leaf in jax.tree.leaves(state.weights)} == {np.dtype("float32")}
+
+
+def test_bfloat16_keeps_a_layers_own_product():
+    def doubled(left, right, *args, **options):
+        assert left.dtype == right.dtype == "bfloat16"
+        return 2 * jax.lax.dot_general(left, right, *args, **options)
+
+    layer = nnx.Linear(
+        2, 1, kernel_init=nnx.initializers.ones, dot_general=doubled, rngs=nnx.Rngs(0)
+    )
+    use_bfloat16(nnx.Sequential(layer))
+    close(layer(np.array([1, 3], "float32")), [8])
 
 
 def test_a_step_reuses_the_memory_of_the_state():

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import Array
 
-from cvljax.nn._layers import GRU
+from cvljax.nn._layers import GRU, embedding_table
 from cvljax.nn._text import LSTM
 
 _QUESTION, _ACTION, _IMAGE = 64, 32, 128
@@ -22,7 +22,7 @@ class Navigator(nnx.Module):
     def __init__(
         self, words: int, actions: int, view_size: int, hidden: int, *, gated: bool, rngs: nnx.Rngs
     ) -> None:
-        self.words = _embedding(words, _QUESTION, rngs) if words else None
+        self.words = embedding_table(words, _QUESTION, rngs) if words else None
         readers = [LSTM(_QUESTION, _QUESTION, rngs=rngs) for _ in range(2 if words else 0)]
         self.readers = nnx.data(readers)
         self.patches = nnx.Linear(3 * _PATCH**2, _FEATURES, rngs=rngs)
@@ -30,7 +30,7 @@ class Navigator(nnx.Module):
         self.squeeze = nnx.Linear(_FEATURES, _KEPT, rngs=rngs)
         self.view = nnx.Linear((view_size // _PATCH) ** 2 * _KEPT, _IMAGE, rngs=rngs)
         # The last row stands for no action yet.
-        self.actions = _embedding(actions + 1, _ACTION, rngs)
+        self.actions = embedding_table(actions + 1, _ACTION, rngs)
         inputs = _IMAGE + _QUESTION + _ACTION
         self.layers = nnx.data([GRU(inputs, hidden, rngs=rngs), GRU(hidden, hidden, rngs=rngs)])
         self.head = nnx.Linear(hidden, actions, rngs=rngs)
@@ -66,7 +66,3 @@ class Navigator(nnx.Module):
             x = layer.states(x, real, None if memory is None else memory[:, index])
             ends.append(x[:, -1])
         return self.head(x), jnp.stack(ends, axis=1)
-
-
-def _embedding(count: int, width: int, rngs: nnx.Rngs) -> nnx.Embed:
-    return nnx.Embed(count, width, embedding_init=nnx.initializers.normal(1.0), rngs=rngs)

@@ -11,7 +11,7 @@ from jax import Array
 from cvljax import Mixture, log_expectation, sparsemap, sparsemax
 from cvljax.data.vqa import PADDING
 from cvljax.nn import BAN, Pythia, UpDn
-from cvljax.nn._layers import GRU, PatchEncoder, dropout
+from cvljax.nn._layers import GRU, PatchEncoder, dropout, embedding_table
 from cvljax.structures import BitVector
 from cvljax.tasks.vqa import _tuning
 from cvljax.tasks.vqa._encoders import TRANSFORMER
@@ -45,9 +45,7 @@ class QuestionOnly(nnx.Module):
         self, task: "VQA", words: int, embedding: int, answers: int, rngs: nnx.Rngs
     ) -> None:
         self.question_width, self.dropout = task.hidden, task.dropout
-        self.embed = nnx.Embed(
-            words, embedding, embedding_init=nnx.initializers.normal(1), rngs=rngs
-        )
+        self.embed = embedding_table(words, embedding, rngs)
         self.read = GRU(embedding, task.hidden, rngs=rngs)
         self.joint = nnx.Linear(task.hidden, 2 * task.hidden, rngs=rngs)
         self.answer = nnx.Linear(2 * task.hidden, answers, rngs=rngs)
