@@ -43,7 +43,7 @@ def main(options: Options) -> None:
     for bits in (32, 128):
         rows[f"{bits}-sparsemap-budget"] = row("sparsemap", bits, budget=bits // 2)
         rows |= {f"{bits}-{method}": row(method, bits) for method in METHODS}
-        for method in ("k-sparsemax", "sparsemap"):
+        for method in ("k-sparsemax", "sparsemap", "gumbel"):
             rows[f"{bits}-{method}-slow"] = row(method, bits, score_penalty=0.1)
         # With one outcome the encoder has no gradient, so this is what a random code is worth.
         rows[f"{bits}-frozen"] = row("k-sparsemax", bits, k=1)

@@ -66,7 +66,7 @@ class Options:
     """Choose the strengths; also run every seed on the two splits; or also score SLAKE-CP."""
     data: Path
     """The folder that holds slake and slake-cp."""
-    methods: tuple[str, ...] = ("erm", *LADDERS, "counterfactual-tuned")
+    methods: tuple[str, ...] = ("erm", *LADDERS)
     seeds: int = 5
     out: Path = Path("runs")
     """Where the splits and the run folders go. Finished runs are skipped."""
@@ -121,7 +121,7 @@ def tune(method: str, options: Options) -> float | None:
     def accuracies(name: str, value: float | None) -> list[float]:
         return run(name, "erm" if value is None else method, value, TUNING_SEEDS, options)
 
-    return choose(LADDERS[method][1], accuracies) if method in LADDERS else None
+    return None if method == "erm" else choose(LADDERS[method][1], accuracies)
 
 
 def main(options: Options) -> None:
